@@ -1,0 +1,28 @@
+import os
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+
+if not torch.cuda.is_available():
+    # Triton reads this as it is imported.
+    os.environ["TRITON_INTERPRET"] = "1"
+
+settings.register_profile(
+    "quick", max_examples=25, derandomize=True, deadline=None, database=None, suppress_health_check=list(HealthCheck)
+)
+settings.load_profile("quick")
+
+
+@pytest.fixture(autouse=True)
+def seeded():
+    torch.manual_seed(0)
+
+
+@pytest.fixture(scope="session")
+def data_dir():
+    folder = os.environ.get("MMFUSE_TEST_DATA")
+    if not folder:
+        pytest.skip("set MMFUSE_TEST_DATA to run the tests on real recordings")
+    return Path(folder).resolve()
