@@ -1,0 +1,30 @@
+"""Active speaker detection: who in a video is speaking, and when."""
+
+from importlib import import_module
+from importlib.util import find_spec
+from typing import TYPE_CHECKING, Any
+
+_NEEDED = ("ai_edge_litert", "av", "cv2", "rich", "safetensors", "scenedetect", "typer")
+if _missing := [name for name in _NEEDED if find_spec(name) is None]:
+    raise ModuleNotFoundError(
+        f"mmfuse_asd needs the [asd] extra ({', '.join(_missing)} not found): pip install 'mmfuse[asd]'"
+    )
+
+if TYPE_CHECKING:
+    from mmfuse_asd.errors import InputError
+    from mmfuse_asd.model import ROAMASD
+
+__all__ = ["ROAMASD", "InputError"]
+
+# Loaded on first use, so that the command line starts without torch.
+_MODULES = {"InputError": "errors", "ROAMASD": "model"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _MODULES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_MODULES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

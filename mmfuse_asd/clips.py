@@ -1,0 +1,66 @@
+"""One face over a span of time, as a model takes it."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from mmfuse_asd.preprocessing import SAMPLE_RATE, VISUAL_INPUTS
+
+
+@dataclass(kw_only=True, eq=False)
+class Clip:
+    """One face over a span of time. An input that is absent or not needed is None, and so is its ``*_seen``.
+
+    Attributes:
+        times: float64 ``[T]``, rising, in seconds on the video's clock.
+        face: uint8 ``[T, H, W]``, grey.
+        mouth: uint8 ``[T, 88, 88]``, grey, aligned.
+        landmarks: float32 ``[T, K, 3]``: the points of ``LANDMARK_POINTS`` as x, y and depth, all in pixels of the
+            upright picture. They are not smoothed.
+        face_seen, mouth_seen, landmarks_seen: bool ``[T]``, False where the observation is missing and holds zeros.
+            Left out, they are all True.
+        audio: float32 ``[S]``, mono, 16 kHz, at the level of the recording.
+        audio_start: The time of the first sample, on the same clock as ``times``.
+        audio_seen: bool ``[S]``, likewise.
+    """
+
+    times: np.ndarray
+    face: np.ndarray | None = None
+    face_seen: np.ndarray | None = None
+    mouth: np.ndarray | None = None
+    mouth_seen: np.ndarray | None = None
+    landmarks: np.ndarray | None = None
+    landmarks_seen: np.ndarray | None = None
+    audio: np.ndarray | None = None
+    audio_start: float = 0.0
+    audio_seen: np.ndarray | None = None
+
+    def __post_init__(self) -> None:
+        for name in (*VISUAL_INPUTS, "audio"):
+            values = getattr(self, name)
+            if values is None:
+                setattr(self, f"{name}_seen", None)
+            elif getattr(self, f"{name}_seen") is None:
+                setattr(self, f"{name}_seen", np.ones(len(values), bool))
+
+    def __len__(self) -> int:
+        return len(self.times)
+
+    def frames(self, index: slice | np.ndarray) -> "Clip":
+        """Return these frames, with all of the audio."""
+        names = ["times", *VISUAL_INPUTS, *(f"{name}_seen" for name in VISUAL_INPUTS)]
+        return replace(self, **{name: values[index] for name in names if (values := getattr(self, name)) is not None})
+
+    def with_audio_between(self, start: float, end: float) -> "Clip":
+        """Return all of the frames, with only the audio from ``start`` to ``end`` seconds."""
+        if self.audio is None or self.audio_seen is None:
+            return self
+        low, high = (max(0, round((time - self.audio_start) * SAMPLE_RATE)) for time in (start, end))
+        if not self.audio_seen[low:high].any():
+            return replace(self, audio=None)
+        return replace(
+            self,
+            audio=self.audio[low:high],
+            audio_seen=self.audio_seen[low:high],
+            audio_start=self.audio_start + low / SAMPLE_RATE,
+        )
