@@ -1,0 +1,1 @@
+"""Annotation readers and the store of prepared face tracks."""

@@ -1,0 +1,87 @@
+"""AVA-ActiveSpeaker CSV: one row for each face in each labelled frame."""
+
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from mmfuse_asd.data.table import UNLABELLED, Table, files_in, plain_name
+from mmfuse_asd.errors import InputError
+
+BOX = ["entity_box_x1", "entity_box_y1", "entity_box_x2", "entity_box_y2"]
+COLUMNS = ["video_id", "frame_timestamp", *BOX, "label", "entity_id"]
+
+
+def read_ava(path: str | Path, *, labels: bool = True, scores: bool = False, only: str | None = None) -> pd.DataFrame:
+    """Read an AVA-style CSV file, or a folder of them.
+
+    Args:
+        path: The file or folder.
+        labels: If False, the label column is not read and may be absent.
+        scores: Read predictions, which have a ``score`` column as well.
+        only: A column that holds 1 in the rows that count and 0 in the rest.
+
+    Returns:
+        AVA's eight columns in the file's order, with ``label`` as 1, 0 or -1 (not read, or left out by ``only``),
+        then ``score`` if asked for, ``file`` and ``line``.
+    """
+    positions = [*COLUMNS, "score"] if scores else COLUMNS
+    tables = (Table(file, positions) for file in files_in(Path(path), ".csv"))
+    return checked_rows([ava_rows(table, labels=labels, scores=scores, only=only) for table in tables], path)
+
+
+def ava_rows(table: Table, *, labels: bool = True, scores: bool = False, only: str | None = None) -> pd.DataFrame:
+    """Return the rows of one file, as :func:`read_ava` describes them."""
+    table.require(*(name for name in COLUMNS if labels or name != "label"))
+    rows = {
+        "video_id": table.text("video_id"),
+        **{name: table.numbers(name) for name in ["frame_timestamp", *BOX]},
+        "label": table.labels() if labels else np.full(len(table.cells), UNLABELLED, np.int8),
+        "entity_id": table.text("entity_id"),
+    }
+    if scores:
+        table.require("score")
+        rows["score"] = table.numbers("score")
+    if only is not None:
+        table.require(plain_name(only))
+        counts = table.numbers(plain_name(only))
+        table.reject((counts != 0) & (counts != 1), "expected 0 or 1", plain_name(only))
+        rows["label"][counts == 0] = UNLABELLED
+    return pd.DataFrame(rows).assign(file=str(table.path), line=table.cells.index)
+
+
+def checked_rows(parts: list[pd.DataFrame], source: str | Path) -> pd.DataFrame:
+    """Join the rows of several files, and raise for impossible boxes and times or for a face listed twice."""
+    rows = pd.concat(parts, ignore_index=True)
+    if rows.empty:
+        raise InputError(f"{source} has no rows")
+    boxes = rows[BOX].to_numpy()
+    problems = {
+        # Boxes may reach somewhat outside the picture, as 1% of ASW's do.
+        "the box seems to be in pixels; divide by the picture's width and height": (np.abs(boxes - 0.5) > 1.5).any(1),
+        "the box ends before it starts; give left, top, right, bottom": (boxes[:, 2:] < boxes[:, :2]).any(1),
+        "the time is negative": rows["frame_timestamp"].to_numpy() < 0,
+        "this face already has a row at this time": row_keys(rows).duplicated(),
+    }
+    for problem, bad in problems.items():
+        if bad.any():
+            raise InputError(f"{describe_row(rows, int(bad.argmax()))}: {problem}")
+    return rows
+
+
+def row_keys(rows: pd.DataFrame) -> pd.MultiIndex:
+    """Return what identifies each row: its video, its face and its time to the microsecond."""
+    return pd.MultiIndex.from_arrays([rows["video_id"], rows["entity_id"], rows["frame_timestamp"].round(6)])
+
+
+def describe_row(rows: pd.DataFrame, position: int) -> str:
+    """Say where a row came from, for an error message."""
+    row = rows.iloc[position]
+    place = f"{row['file']}, line {row['line']}" if row["line"] else row["file"]
+    return f"{place} ({row['entity_id']} at {row['frame_timestamp']} s)"
+
+
+def tracks_of(rows: pd.DataFrame) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    """Return ``{entity_id: (times [T], boxes [T, 4])}`` for the rows of one video, each face in time order."""
+    faces = rows.sort_values("frame_timestamp", kind="stable").groupby("entity_id", sort=False)
+    return {str(name): (face["frame_timestamp"].to_numpy(), face[BOX].to_numpy()) for name, face in faces}

@@ -1,0 +1,1 @@
+"""The official metric, the benchmarks' categories and the missing-input protocol."""
