@@ -1,10 +1,13 @@
 """One face over a span of time, as a model takes it."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
 
 from mmfuse_asd.preprocessing import SAMPLE_RATE, VISUAL_INPUTS
+
+_PER_FRAME = ("times", *VISUAL_INPUTS, *(f"{name}_seen" for name in VISUAL_INPUTS))
 
 
 @dataclass(kw_only=True, eq=False)
@@ -46,10 +49,23 @@ class Clip:
     def __len__(self) -> int:
         return len(self.times)
 
+    @property
+    def span(self) -> tuple[float, float]:
+        """The time of the first frame, and the time at which the last one ends."""
+        return float(self.times[0]), float(self.times[-1]) + frame_length(self.times)
+
     def frames(self, index: slice | np.ndarray) -> "Clip":
         """Return these frames, with all of the audio."""
-        names = ["times", *VISUAL_INPUTS, *(f"{name}_seen" for name in VISUAL_INPUTS)]
-        return replace(self, **{name: values[index] for name in names if (values := getattr(self, name)) is not None})
+        return replace(self, **{name: getattr(self, name)[index] for name in self._per_frame()})
+
+    @staticmethod
+    def join(clips: Sequence["Clip"]) -> "Clip":
+        """Return the frames of consecutive clips as one, with the audio of the first."""
+        joined = {name: np.concatenate([getattr(clip, name) for clip in clips]) for name in clips[0]._per_frame()}
+        return replace(clips[0], **joined)
+
+    def _per_frame(self) -> list[str]:
+        return [name for name in _PER_FRAME if getattr(self, name) is not None]
 
     def with_audio_between(self, start: float, end: float) -> "Clip":
         """Return all of the frames, with only the audio from ``start`` to ``end`` seconds."""
@@ -64,3 +80,8 @@ class Clip:
             audio_seen=self.audio_seen[low:high],
             audio_start=self.audio_start + low / SAMPLE_RATE,
         )
+
+
+def frame_length(times: np.ndarray) -> float:
+    """Return the usual step between these frame times. A lone frame is taken to be from a video at 25 fps."""
+    return float(np.median(np.diff(times))) if len(times) > 1 else 0.04

@@ -1,0 +1,79 @@
+"""Opening local media files, and decoding their streams on the player's clock."""
+
+from collections.abc import Callable, Iterator
+from pathlib import Path
+from typing import Any
+
+import av
+from av.container import InputContainer
+
+from mmfuse_asd.errors import InputError
+
+# A clock that runs back by more than this was restarted, as where recordings are joined end to end.
+RESTART = 0.5
+
+
+def open_media(path: Path) -> InputContainer:
+    """Open a local file. Neither its name nor its contents can make FFmpeg use the network."""
+    if not path.is_file():
+        cause = "it is not a regular file" if path.exists() else "no such file (only local files are opened)"
+        raise InputError(f"{path}: {cause}")
+    if not path.stat().st_size:
+        raise InputError(f"{path}: the file is empty")
+    try:
+        return av.open(
+            f"file:{path.absolute()}", container_options={"protocol_whitelist": "file"}, metadata_errors="replace"
+        )
+    except av.FFmpegError as error:
+        raise InputError(
+            f"{path}: not a media file, damaged, or a playlist of remote files ({error.strerror})"
+        ) from error
+
+
+def origin(container: InputContainer) -> float:
+    """Return the timestamp, in seconds, that a player shows as zero."""
+    return (container.start_time or 0) / av.time_base
+
+
+def seek(container: InputContainer, time: float) -> None:
+    """Skip what lies well before ``time``. Some formats land late, so this aims early."""
+    if time > 20 and container.start_time is not None:
+        container.seek(round((origin(container) + time - 10) * av.time_base))
+
+
+def decode(
+    container: InputContainer, stream: Any, length: Callable[[Any], float], damage: list[float]
+) -> Iterator[tuple[float, Any]]:
+    """Yield each frame that can be decoded with its time, and add the times of the others to ``damage``.
+
+    Args:
+        container: An open file.
+        stream: One of its streams.
+        length: Gives a frame's duration in seconds, which places the next frame if that has no usable timestamp.
+        damage: Grows as the stream is read.
+    """
+    shift, tick, expected = -origin(container), float(stream.time_base), None
+    for frame in _frames(container, stream):
+        if frame is None or frame.is_corrupt:
+            damage.append(expected or 0.0)
+        if frame is None:
+            continue
+        stamp = frame.best_effort_timestamp
+        time = (expected or 0.0) if stamp is None else stamp * tick + shift
+        if expected is not None and time < expected - length(frame) - RESTART:
+            shift, time = shift + expected - time, expected
+        expected = time + length(frame)
+        yield time, frame
+
+
+def _frames(container: InputContainer, stream: Any) -> Iterator[Any]:
+    """Yield decoded frames, and None wherever some were lost."""
+    try:
+        for packet in container.demux(stream):
+            try:
+                yield from packet.decode()
+            except av.FFmpegError:
+                yield None
+    except av.FFmpegError:
+        yield from stream.decode(None)
+        yield None

@@ -1,0 +1,150 @@
+"""MediaPipe's face detector and FaceMesh, run on LiteRT."""
+
+import math
+import threading
+from functools import cache
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+from ai_edge_litert.interpreter import Interpreter
+
+from mmfuse_asd.video.model_files import DETECTOR, MESH, model_bytes
+from mmfuse_asd.video.picture import Picture, square_view
+
+SIDE = 192
+MIN_SCORE = 0.5
+# The detector finds faces down to 5% of its view, so tiles of 30% reach 32 px in 1080p. Under 16 px FaceMesh fails.
+TILE, MIN_TILE = 0.3, 320
+# Tiles overlap by the largest face that the view of the whole picture may miss.
+TILE_OVERLAP = 0.057
+_ANCHORS = (np.stack(np.meshgrid(np.arange(48), np.arange(48)), -1).reshape(-1, 2) + 0.5) * 4
+
+
+class Face(NamedTuple):
+    """A face in one picture, in pixels."""
+
+    #: x1, y1, x2, y2, from forehead to chin.
+    box: np.ndarray
+    #: The slope of the line through the eyes.
+    angle: float
+    score: float
+    #: FaceMesh's ``[468, 3]`` points, or None if only the detector saw the face.
+    points: np.ndarray | None = None
+
+    @classmethod
+    def from_points(cls, points: np.ndarray) -> "Face":
+        places = points.T[:2]
+        dx, dy, _ = (points[263] - points[33]).tolist()
+        return cls(np.concatenate([places.min(1), places.max(1)]).astype(float), math.atan2(dy, dx), 1.0, points)
+
+
+class _Network:
+    def __init__(self, member: str, low: float) -> None:
+        self._interpreter = Interpreter(model_content=model_bytes(member), num_threads=1)
+        self._interpreter.allocate_tensors()
+        self._input = self._interpreter.tensor(self._interpreter.get_input_details()[0]["index"])
+        self._outputs = [output["index"] for output in self._interpreter.get_output_details()]
+        self._low = low
+        self._lock = threading.Lock()
+
+    def __call__(self, picture: Picture, view: np.ndarray) -> list[np.ndarray]:
+        rgb = picture.rgb(view, SIDE, SIDE)
+        with self._lock:
+            # Scales to [low, 1] straight into the network's input.
+            cv2.addWeighted(rgb, (1 - self._low) / 255, rgb, 0, self._low, self._input()[0], cv2.CV_32F)
+            self._interpreter.invoke()
+            return [self._interpreter.get_tensor(index) for index in self._outputs]
+
+
+@cache
+def networks() -> tuple[_Network, _Network]:
+    """Return the detector and FaceMesh, loaded once per process."""
+    return _Network(DETECTOR, -1.0), _Network(MESH, 0.0)
+
+
+def overlap(a: np.ndarray, b: np.ndarray) -> float:
+    """Return the intersection of two boxes over their union."""
+    (ax1, ay1, ax2, ay2), (bx1, by1, bx2, by2) = a.tolist(), b.tolist()
+    shared = max(0, min(ax2, bx2) - max(ax1, bx1)) * max(0, min(ay2, by2) - max(ay1, by1))
+    return shared and shared / ((ax2 - ax1) * (ay2 - ay1) + (bx2 - bx1) * (by2 - by1) - shared)
+
+
+def holds_centre(outer: np.ndarray, inner: np.ndarray) -> bool:
+    x1, y1, x2, y2 = inner.tolist()
+    return bool(outer[0] <= (x1 + x2) / 2 <= outer[2] and outer[1] <= (y1 + y2) / 2 <= outer[3])
+
+
+def same_place(a: np.ndarray, b: np.ndarray) -> bool:
+    return holds_centre(a, b) or holds_centre(b, a)
+
+
+def detect(picture: Picture, region: np.ndarray, scale: float = 1.0) -> list[Face]:
+    """Return the faces, best first, in a square about a region."""
+    view = square_view(region, scale, SIDE)
+    values, logits = networks()[0](picture, view)
+    hits = np.flatnonzero(logits.ravel() > math.log(MIN_SCORE / (1 - MIN_SCORE)))
+    if not len(hits):
+        return []
+    scores = 1 / (1 + np.exp(-logits.ravel()[hits].astype(float)))
+    pairs = values[0, hits].reshape(-1, 8, 2) * view[0, 0]
+    centres, sizes, eyes = (
+        pairs[:, 0] + _ANCHORS[hits] * view[0, 0] + view[:, 2],
+        pairs[:, 1],
+        pairs[:, 3] - pairs[:, 2],
+    )
+    boxes = np.hstack([centres - sizes / 2, centres + sizes / 2])
+    faces, left = [], np.argsort(-scores).tolist()
+    while left:
+        group = [left[0], *(i for i in left[1:] if overlap(boxes[left[0]], boxes[i]) > 0.3)]
+        left = [i for i in left if i not in group]
+        weights = scores[group] / scores[group].sum()
+        (x, y), (width, height), (dx, dy) = weights @ centres[group], weights @ sizes[group], weights @ eyes[group]
+        # The detector's square starts at the brows. These factors give the box that FaceMesh would.
+        box = np.array([x - 0.47 * width, y - 0.62 * height, x + 0.47 * width, y + 0.52 * height])
+        if min(width, height) > 1:
+            faces.append(Face(box, math.atan2(dy, dx), scores[group[0]]))
+    return faces
+
+
+def scan(picture: Picture, *, tiled: bool) -> list[Face]:
+    """Return the faces in the whole picture. Tiles find smaller ones, at about 13 times the cost."""
+    width, height = picture.size
+    longer = max(width, height)
+    faces = detect(picture, np.array([0, 0, width, height]))
+    tile = max(TILE * longer, MIN_TILE)
+    if tiled and tile < 0.8 * longer:
+        xs, ys = (
+            np.linspace(0, max(0, side - tile), 1 + max(0, math.ceil((side - tile) / (tile - TILE_OVERLAP * longer))))
+            for side in picture.size
+        )
+        in_tiles = [face for y in ys for x in xs for face in detect(picture, np.array([x, y, x + tile, y + tile]))]
+        for face in sorted(in_tiles, key=lambda face: -face.score):
+            if not any(same_place(face.box, other.box) for other in faces):
+                faces.append(face)
+    return faces
+
+
+def fit_mesh(picture: Picture, guess: Face) -> Face | None:
+    """Return the face near a guess with its FaceMesh points, or None if FaceMesh sees none there."""
+    for _ in range(3):
+        view = square_view(guess.box, 1.5, SIDE, guess.angle)
+        values, logit = networks()[1](picture, view)
+        if logit.item() <= 0:
+            return None
+        (cos, _, x), (sin, _, y) = view.tolist()
+        axes = np.array([[cos, -sin, 0], [sin, cos, 0], [0, 0, math.hypot(cos, sin)]], np.float32)
+        columns = axes @ values.reshape(-1, 3).T + np.array([[x], [y], [0]], np.float32)
+        face = Face.from_points(columns.T)
+        # The points are only accurate when the view was centred on them.
+        if guess.points is not None and overlap(guess.box, face.box) > 0.85:
+            break
+        guess = face
+    return face
+
+
+def find_faces(rgb: np.ndarray) -> np.ndarray:
+    """Return the ``[N, 4]`` boxes of the faces in one uint8 RGB image, as x1, y1, x2, y2 in fractions of it."""
+    picture = Picture.from_rgb(rgb)
+    boxes = [(fit_mesh(picture, face) or face).box for face in scan(picture, tiled=True)]
+    return np.clip(np.reshape(boxes, (-1, 4)) / np.tile(picture.size, 2), 0, 1)

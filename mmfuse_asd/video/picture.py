@@ -1,0 +1,92 @@
+"""One video frame, from which regions are cut without converting the rest."""
+
+import math
+
+import cv2
+import numpy as np
+
+_BLACK = (16, 128, 128)
+_FULL_RANGE = np.clip(np.round((np.arange(256) - 16) * 255 / 219), 0, 255).astype(np.uint8)
+
+
+class Picture:
+    """A frame as limited-range YUV 4:2:0 planes. All coordinates are pixels of the upright picture.
+
+    A *view* is a 2 x 3 matrix from coordinates in an output image to coordinates in the picture. Pixel ``i`` spans
+    ``i`` to ``i + 1`` in both.
+    """
+
+    def __init__(self, time: float, planes: list[np.ndarray], size: tuple[int, int], to_stored: np.ndarray) -> None:
+        self.time = time
+        self.size = size
+        self.starts_shot = False
+        self._to_stored = to_stored
+        self._pyramids = [[plane] for plane in planes]
+
+    @classmethod
+    def from_rgb(cls, rgb: np.ndarray, time: float = 0.0) -> "Picture":
+        height, width = rgb.shape[:2]
+        even = np.pad(rgb, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
+        return cls(time, split_planes(cv2.cvtColor(even, cv2.COLOR_RGB2YUV_I420)), (width, height), np.eye(3))
+
+    def yuv(self, view: np.ndarray, width: int, height: int) -> np.ndarray:
+        """Return a view of even width and height as packed I420, black where it leaves the picture."""
+        packed = np.empty((height * 3 // 2, width), np.uint8)
+        stored = self._stored(view)
+        for index, plane in enumerate(split_planes(packed)):
+            self._warp(index, stored, plane)
+        return packed
+
+    def rgb(self, view: np.ndarray, width: int, height: int) -> np.ndarray:
+        return cv2.cvtColor(self.yuv(view, width, height), cv2.COLOR_YUV2RGB_I420)
+
+    def grey(self, view: np.ndarray, side: int) -> np.ndarray:
+        luma = np.empty((side, side), np.uint8)
+        self._warp(0, self._stored(view), luma)
+        return cv2.LUT(luma, _FULL_RANGE)
+
+    def whole(self, width: int, height: int) -> np.ndarray:
+        """Return the view of the whole picture at this size."""
+        return box_view(np.array([0, 0, *self.size]), width, height)
+
+    def _stored(self, view: np.ndarray) -> list[float]:
+        a, b, x, c, d, y = (self._to_stored[:2, :2] @ view).ravel().tolist()
+        return [a, b, x + self._to_stored[0, 2], c, d, y + self._to_stored[1, 2]]
+
+    def _warp(self, index: int, stored: list[float], out: np.ndarray) -> None:
+        a, b, x, c, d, y = stored
+        if index:  # Chroma has half the resolution on both sides, which leaves the slope as it is.
+            x, y = x / 2, y / 2
+        # Bilinear sampling aliases when it shrinks by 2 or more, so start from a copy halved often enough.
+        pyramid, level, step = self._pyramids[index], 0, math.sqrt(abs(a * d - b * c))
+        while step >= 2 * 2**level and min(pyramid[level].shape) >= 2:
+            level += 1
+            if level == len(pyramid):
+                rows, columns = (side // 2 for side in pyramid[-1].shape)
+                even = pyramid[-1][: 2 * rows, : 2 * columns]
+                pyramid.append(cv2.resize(even, (columns, rows), interpolation=cv2.INTER_AREA))
+        k = 0.5**level
+        # OpenCV puts whole coordinates at the centres of pixels.
+        matrix = np.array([[a * k, b * k, (x + (a + b) / 2) * k - 0.5], [c * k, d * k, (y + (c + d) / 2) * k - 0.5]])
+        flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
+        cv2.warpAffine(pyramid[level], matrix, out.shape[::-1], out, flags, cv2.BORDER_CONSTANT, (_BLACK[index],))
+
+
+def split_planes(packed: np.ndarray) -> list[np.ndarray]:
+    """Return the Y, U and V planes of a packed I420 image, sharing its memory."""
+    height, width = packed.shape[0] * 2 // 3, packed.shape[1]
+    return [packed[:height], *packed[height:].reshape(2, height // 2, width // 2)]
+
+
+def box_view(box: np.ndarray, width: int, height: int) -> np.ndarray:
+    """Return the view that stretches a box to this size."""
+    x1, y1, x2, y2 = box.tolist()
+    return np.array([[(x2 - x1) / width, 0, x1], [0, (y2 - y1) / height, y1]])
+
+
+def square_view(box: np.ndarray, scale: float, side: int, angle: float = 0.0) -> np.ndarray:
+    """Return the view of a square about a box's centre, ``scale`` times its longer side, turned by ``angle``."""
+    x1, y1, x2, y2 = box.tolist()
+    step = scale * max(x2 - x1, y2 - y1) / side
+    cos, sin = step * math.cos(angle), step * math.sin(angle)
+    return np.array([[cos, -sin, (x1 + x2 - side * (cos - sin)) / 2], [sin, cos, (y1 + y2 - side * (sin + cos)) / 2]])
