@@ -52,9 +52,9 @@ def ava_rows(table: Table, *, labels: bool = True, scores: bool = False, only: s
 
 def checked_rows(parts: list[pd.DataFrame], source: str | Path) -> pd.DataFrame:
     """Join the rows of several files, and raise for impossible boxes and times or for a face listed twice."""
-    rows = pd.concat(parts, ignore_index=True)
-    if rows.empty:
+    if not any(len(part) for part in parts):
         raise InputError(f"{source} has no rows")
+    rows = pd.concat([part for part in parts if len(part)], ignore_index=True)
     boxes = rows[BOX].to_numpy()
     problems = {
         # Boxes may reach somewhat outside the picture, as 1% of ASW's do.

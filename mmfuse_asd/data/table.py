@@ -147,13 +147,11 @@ class Table:
             return values
         return np.where(blank, empty, values)
 
-    def labels(self, *, optional: bool = False) -> np.ndarray:
-        """Return 1 for audible speech, 0 for the rest and, if ``optional``, -1 for an empty cell."""
-        known = {**_LABELS, "": UNLABELLED}
-        values = self._map("label", lambda cell: known.get(plain_name(cell), -2)).astype(np.int8)
-        self.reject(values == -2, "unknown label; use SPEAKING_AUDIBLE, SPEAKING_NOT_AUDIBLE or NOT_SPEAKING", "label")
-        if not optional:
-            self.reject(values == UNLABELLED, "label is empty")
+    def labels(self) -> np.ndarray:
+        """Return 1 for audible speech and 0 for the rest."""
+        self.text("label")
+        values = self._map("label", lambda cell: _LABELS.get(plain_name(cell), UNLABELLED)).astype(np.int8)
+        self.reject(values < 0, "unknown label; use SPEAKING_AUDIBLE, SPEAKING_NOT_AUDIBLE or NOT_SPEAKING", "label")
         return values
 
 

@@ -5,19 +5,26 @@ import json
 import shutil
 from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, BinaryIO
+from typing import Any, BinaryIO
 
 import numpy as np
 
 from mmfuse_asd.clips import Clip
-from mmfuse_asd.data.store import BLOCK, FORMAT, StoredTrack, StoredVideo, frame_dtype, read_header, video_folder
+from mmfuse_asd.data.store import (
+    BLOCK,
+    FORMAT,
+    StoredTrack,
+    StoredVideo,
+    frame_dtype,
+    read_header,
+    read_record,
+    video_folder,
+)
 from mmfuse_asd.data.table import UNLABELLED
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.files import atomic
 from mmfuse_asd.preprocessing import SAMPLE_RATE, Preprocessing
-
-if TYPE_CHECKING:
-    from mmfuse_asd.video import FaceTrack
+from mmfuse_asd.video import FaceTrack
 
 _ROW = np.dtype([("time", "<f8"), ("box", "<f8", 4)])
 _FRAMES_PER_WRITE = 256
@@ -52,7 +59,11 @@ class VideoWriter:
         """Return what has been written so far."""
         return StoredVideo(self.folder, self.preprocessing)
 
-    def write_media(self, tracks: Iterable["FaceTrack"], source: str) -> None:
+    def status(self) -> dict[str, Any]:
+        """Return what :meth:`finish` wrote, or nothing if the video is not finished."""
+        return read_record(self.folder / "status.json")
+
+    def write_media(self, tracks: Iterable[FaceTrack], source: str) -> None:
         """Write the tracks as they arrive. ``source`` identifies the video and the boxes that they came from."""
         index_dtype = np.dtype([("time", "<f8"), *((name, "?") for name in self.preprocessing.inputs)])
         index, rows, entries = [np.zeros(0, index_dtype)], [np.zeros(0, _ROW)], []

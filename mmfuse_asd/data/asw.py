@@ -1,0 +1,57 @@
+"""ASW (Active Speakers in the Wild): one JSON file of tracks for each video, labelled five times a second."""
+
+import json
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+
+from mmfuse_asd.data.ava import BOX, checked_rows
+from mmfuse_asd.data.table import UNLABELLED, files_in, read_text
+from mmfuse_asd.errors import InputError
+
+
+def is_asw(path: Path) -> bool:
+    """Say whether ``path`` is a JSON file, a split's list of them, or a folder of them with no CSV file."""
+    if path.is_dir():
+        return {file.suffix.lower() for file in path.iterdir()} & {".json", ".csv"} == {".json"}
+    return path.suffix.lower() in (".json", ".list")
+
+
+def read_asw(path: str | Path) -> pd.DataFrame:
+    """Read one JSON file, a folder of them, or those that a list such as ``split/testset.list`` names.
+
+    Returns:
+        Rows as :func:`~mmfuse_asd.data.ava.read_ava` gives them. Entries with ``eval`` = 0 have the label -1, and
+        ``entity_id`` is ``<video_id>:<track name>``.
+    """
+    path = Path(path)
+    if path.suffix.lower() == ".list":
+        files = [path.absolute().parent.parent / "json" / name for name in read_text(path).split()]
+    else:
+        files = files_in(path, ".json")
+    return checked_rows([_rows(file) for file in files], path)
+
+
+def _rows(file: Path) -> pd.DataFrame:
+    text = read_text(file)
+    try:
+        entries = [(name, entry) for name, track in json.loads(text).items() for entry in track]
+        values = [[entry["time"], *entry["bbox"], entry["label"], entry["eval"]] for _, entry in entries]
+        numbers = np.array(values, np.float64).reshape(len(entries), 7)
+    except json.JSONDecodeError as error:
+        raise InputError(f"{file}, line {error.lineno}: not valid JSON ({error.msg})") from error
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        raise InputError(f"{file} is not ASW's form: tracks of entries with time, bbox, label and eval") from error
+    bad = ~np.isfinite(numbers).all(1) | ~np.isin(numbers[:, 5:], [0, 1]).all(1)
+    if bad.any():
+        name, entry = entries[bad.argmax()]
+        raise InputError(f"{file}, {name}: label and eval must be 0 or 1, and the rest numbers ({entry})")
+    rows = pd.DataFrame(numbers[:, :5], columns=["frame_timestamp", *BOX])
+    rows.insert(0, "video_id", file.stem)
+    return rows.assign(
+        label=np.where(numbers[:, 6] == 1, numbers[:, 5], UNLABELLED).astype(np.int8),
+        entity_id=[f"{file.stem}:{name}" for name, _ in entries],
+        file=str(file),
+        line=0,
+    )
