@@ -60,8 +60,11 @@ class SpanLabels:
             moments = np.concatenate([times[rows] for (times, _), rows in zip(faces, meant, strict=True)])
             if label == 1 and len(np.unique(moments)) < len(moments):
                 raise InputError(
-                    f"line {line} fits several faces; give an x and y that lie in the speaker's face alone"
+                    f"line {line} fits several faces; give an x and y inside the speaking one alone"
                 )
+            # Otherwise a point that just misses the speaker would leave that face labelled as not speaking.
+            if not len(moments) and not np.isnan(x) and any(((start <= t) & (t < end)).any() for t, _ in faces):
+                raise InputError(f"line {line} points at no face (x = {x}, y = {y})")
             for face, rows in zip(labels, meant, strict=True):
                 face[rows] = np.maximum(face[rows], label)
         if all((face == UNLABELLED).all() for face in labels):

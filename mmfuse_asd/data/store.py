@@ -31,6 +31,11 @@ def frame_dtype(preprocessing: Preprocessing) -> np.dtype:
     return np.dtype([(name, *kinds[name]) for name in preprocessing.inputs])
 
 
+def nearest(known: np.ndarray, times: np.ndarray) -> np.ndarray:
+    """Return the index of the nearest of the rising times ``known``, which is how rows and frames are paired."""
+    return np.searchsorted((known[1:] + known[:-1]) / 2, times)
+
+
 def video_folder(store: Path, video_id: str) -> Path:
     """Return a video's folder, whose name is legal and distinct on any file system."""
     readable = re.sub(r"[^A-Za-z0-9_-]", "_", video_id)[-60:]

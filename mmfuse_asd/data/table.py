@@ -5,7 +5,6 @@ import io
 import re
 import warnings
 from collections.abc import Callable, Sequence
-from itertools import islice
 from pathlib import Path
 
 import numpy as np
@@ -75,10 +74,9 @@ class Table:
                     skiprows=skip,
                     skip_blank_lines=False,
                     skipinitialspace=True,
-                    dtype=dict.fromkeys(_TEXT_COLUMNS, "category"),
+                    dtype=dict.fromkeys(_TEXT_COLUMNS, object),
                     keep_default_na=False,
                     na_values=[""],
-                    float_precision="round_trip",
                     low_memory=False,
                 )
         except pd.errors.ParserWarning as error:
@@ -92,20 +90,22 @@ class Table:
 
     def _layout(self, text: str, positions: Sequence[str]) -> tuple[int, str, list[str]]:
         """Return the number of lines above the data, the separator and the column names."""
-        for number, line in enumerate(islice(io.StringIO(text[:100_000]), _MAX_TITLE_LINES)):
-            for separator in _SEPARATORS:
-                cells = [
-                    plain_name(cell) for cell in next(csv.reader([line], delimiter=separator, skipinitialspace=True))
-                ]
-                spare = [f"column {index + 1}" for index in range(len(cells))]
-                if "video_id" in cells and len(cells) > 1:
-                    names = [cell or other for cell, other in zip(cells, spare, strict=True)]
-                    if repeated := [name for name in names if names.count(name) > 1]:
-                        raise InputError(f"{self.path}, line {number + 1}: two columns are named {repeated[0]}")
-                    return number + 1, separator, names
-                if sum(bool(re.fullmatch(r"_?\d*[.,]?\d+(e_\d+)?", cell)) for cell in cells) >= 3:
-                    return number, separator, [*positions, *spare[len(positions) :]][: len(cells)]
-        raise InputError(f"{self.path} has neither a header that names video_id nor rows of {', '.join(positions)}")
+        readings = [
+            (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
+            for number, line in enumerate(text[:100_000].split("\n")[:_MAX_TITLE_LINES])
+            for separator in _SEPARATORS
+        ]
+        for number, separator, cells in readings:
+            spare = [f"column {index + 1}" for index in range(len(cells))]
+            names = [plain_name(cell) or other for cell, other in zip(cells, spare, strict=True)]
+            if "video_id" in names and len(names) > 1:
+                if repeated := [name for name in names if names.count(name) > 1]:
+                    raise InputError(f"{self.path}, line {number + 1}: two columns are named {repeated[0]}")
+                return number + 1, separator, names
+            # One number is enough, so that a damaged first row is reported and not passed over as a title.
+            if len(cells) >= len(positions) - 2 and any(np.isfinite(_number(cell)) for cell in cells):
+                return number, separator, [*positions, *spare[len(positions) :]][: len(cells)]
+        raise InputError(f"{self.path} has no header that names video_id, and no rows of {', '.join(positions)}")
 
     def __contains__(self, name: str) -> bool:
         return name in self.cells.columns

@@ -104,7 +104,7 @@ class VideoWriter:
 
     def write_labels(self, tracks: Sequence[StoredTrack], labels: Sequence[np.ndarray]) -> None:
         """Write the label of each row of each track, and from those the label of each frame."""
-        frames = [_nearest(track.times, track.row_times, rows) for track, rows in zip(tracks, labels, strict=True)]
+        frames = [_frame_labels(t.times, t.row_times, rows) for t, rows in zip(tracks, labels, strict=True)]
         (self.folder / "status.json").unlink(missing_ok=True)
         with atomic(self.folder / "labels.npz") as path:
             np.savez(path, rows=np.concatenate(labels).astype(np.int8), frames=np.concatenate(frames).astype(np.int8))
@@ -131,12 +131,12 @@ def _write_audio(file: BinaryIO, clip: Clip, known: dict[bytes, int]) -> dict[st
     return {"start": float(clip.audio_start), "samples": len(samples), "lead": lead, "blocks": blocks}
 
 
-def _nearest(times: np.ndarray, row_times: np.ndarray, labels: np.ndarray) -> np.ndarray:
+def _frame_labels(times: np.ndarray, row_times: np.ndarray, labels: np.ndarray) -> np.ndarray:
     """Give each frame the label of its nearest row, unless the frame lies in a gap between rows."""
-    nearest = np.searchsorted((row_times[1:] + row_times[:-1]) / 2, times)
+    rows = nearest(row_times, times)
     # Over half a step, because AVA rounds its times to 0.01 s.
     reach = 0.75 * np.median(np.diff(row_times)) if len(row_times) > 1 else np.inf
-    return np.where(np.abs(row_times[nearest] - times) <= reach, labels[nearest], UNLABELLED)
+    return np.where(np.abs(row_times[rows] - times) <= reach, labels[rows], UNLABELLED)
 
 
 def _write_record(path: Path, record: dict[str, Any]) -> None:

@@ -41,6 +41,13 @@ def has_both_classes(labels: np.ndarray) -> bool:
     return bool(labels.any() and not labels.all())
 
 
+def require_both_classes(labels: np.ndarray, what: str = "rows") -> None:
+    """Raise unless the metrics are defined for these labels."""
+    if not has_both_classes(labels):
+        speaking = np.count_nonzero(labels)
+        raise InputError(f"{speaking} of the {len(labels)} labelled {what} are speaking; scoring needs both classes")
+
+
 def _checked(labels: ArrayLike, scores: ArrayLike) -> tuple[np.ndarray, np.ndarray]:
     labels, scores = np.asarray(labels), np.asarray(scores, np.float64)
     if labels.ndim != 1 or labels.shape != scores.shape:
@@ -49,8 +56,5 @@ def _checked(labels: ArrayLike, scores: ArrayLike) -> tuple[np.ndarray, np.ndarr
         raise InputError("labels must be 0 or 1; leave unlabelled rows out")
     if not np.isfinite(scores).all():
         raise InputError(f"{np.count_nonzero(~np.isfinite(scores))} of {len(scores)} scores are not finite")
-    if not has_both_classes(labels):
-        raise InputError(
-            f"{np.count_nonzero(labels)} of {len(labels)} labelled rows are speaking; scoring needs both classes"
-        )
+    require_both_classes(labels)
     return labels == 1, scores

@@ -1,0 +1,94 @@
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+
+from mmfuse_asd.data.annotations import read_annotations
+from mmfuse_asd.data.asw import read_asw
+from mmfuse_asd.data.ava import BOX
+from mmfuse_asd.errors import InputError
+
+ENTRY = {"time": 0.2, "bbox": [0.1, 0.2, 0.3, 0.4], "label": 1, "eval": 1}
+
+
+def test_real_asw_files_are_read_entry_for_entry(data_dir):
+    folder = data_dir / "annotations/asw/json"
+    expected = [
+        [file.stem, f"{file.stem}:{name}", entry["time"], *entry["bbox"], entry["label"] if entry["eval"] else -1]
+        for file in sorted(folder.iterdir())
+        for name, track in json.loads(file.read_text()).items()
+        for entry in track
+    ]
+    rows = read_asw(folder)
+    assert rows[["video_id", "entity_id", "frame_timestamp", *BOX, "label"]].to_numpy().tolist() == expected
+    assert set(rows["label"]) == {-1, 0, 1}
+    assert len(read_annotations(folder)) == 6
+
+
+def test_a_split_list_chooses_the_asw_files(tmp_path):
+    for name in ("json", "split"):
+        (tmp_path / name).mkdir()
+    for name in "abc":
+        (tmp_path / f"json/{name}.json").write_text(json.dumps({"track_000000": [ENTRY]}))
+    (tmp_path / "split/testset.list").write_text("c.json\r\n\r\na.json\r\n")
+    assert list(read_annotations(tmp_path / "split/testset.list")) == ["a", "c"]
+
+
+@pytest.mark.parametrize(
+    ("text", "cause"),
+    [
+        ('{"t": [\n', "line 2: not valid JSON"),
+        ("[1]", "not ASW's form"),
+        ("{}", "no rows"),
+        (json.dumps({"t": [{**ENTRY, "bbox": [1, 2]}]}), "not ASW's form"),
+        (json.dumps({"t": [{**ENTRY, "label": 3}]}), "t: label and eval must be 0 or 1"),
+        (json.dumps({"t": [{**ENTRY, "time": None}]}), "the rest numbers"),
+        (json.dumps({"t": [{**ENTRY, "bbox": [10, 20, 30, 40]}]}), "v:t at 0.2 s.*pixels"),
+    ],
+)
+def test_bad_asw_files_are_named(tmp_path, text, cause):
+    (tmp_path / "v.json").write_text(text)
+    with pytest.raises(InputError, match=rf"v\.json.*{cause}"):
+        read_annotations(tmp_path / "v.json")
+
+
+def face(left, times=(0, 1, 2, 3, 4)):
+    return SimpleNamespace(row_times=np.array(times, float), row_boxes=np.tile([left, 0, left + 0.4, 1], (len(times), 1)))
+
+
+def label(tmp_path, rows, faces):
+    (tmp_path / "spans.csv").write_text("video_id,start,end,label,x,y\n" + rows)
+    return [labels.tolist() for labels in read_annotations(tmp_path / "spans.csv")["v"].label(faces)]
+
+
+def test_speaking_wins_where_spans_overlap_and_the_rest_is_unlabelled(tmp_path):
+    assert label(tmp_path, "v,1,3,speaking\nv,,4,not speaking\n", [face(0)]) == [[0, 1, 1, 0, -1]]
+
+
+def test_a_point_chooses_among_faces(tmp_path):
+    rows = "v,,,not speaking\nv,0,2,speaking,0.2,0.5\nv,3,,speaking,0.7,0.5\n"
+    assert label(tmp_path, rows, [face(0), face(0.5)]) == [[1, 1, 0, 0, 0], [0, 0, 0, 1, 1]]
+
+
+def test_speech_without_a_point_needs_one_face_at_a_time(tmp_path):
+    assert label(tmp_path, "v,,,speaking\n", [face(0, [0, 1]), face(0.5, [2])]) == [[1, 1], [1]]
+    with pytest.raises(InputError, match="line 2 fits several faces"):
+        label(tmp_path, "v,,,speaking\n", [face(0), face(0.5)])
+
+
+@pytest.mark.parametrize(
+    ("rows", "cause"),
+    [
+        ("v,2,1,speaking\n", "line 2.*start < end"),
+        ("v,0,1,speaking,0.5,\n", "line 2.*both x and y"),
+        ("v,0,1,speaking,320,200\n", "line 2.*pixels"),
+        ("v,0,1,shouting\n", "line 2.*unknown label"),
+        ("v,0,1,speaking,0.9,0.5\n", "line 2.*no face"),
+        ("v,,,not speaking\nv,0,1,speaking,0.45,0.5\n", "line 3.*no face"),
+        ("v,50,60,not speaking\n", "no face"),
+    ],
+)
+def test_bad_spans_are_named(tmp_path, rows, cause):
+    with pytest.raises(InputError, match=cause):
+        label(tmp_path, rows, [face(0)])
