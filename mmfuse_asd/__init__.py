@@ -11,13 +11,21 @@ if _missing := [name for name in _NEEDED if find_spec(name) is None]:
     )
 
 if TYPE_CHECKING:
+    from mmfuse_asd.detector import SpeakerDetector
     from mmfuse_asd.errors import InputError
     from mmfuse_asd.model import ROAMASD
+    from mmfuse_asd.results import Result, Track
 
-__all__ = ["ROAMASD", "InputError"]
+__all__ = ["ROAMASD", "InputError", "Result", "SpeakerDetector", "Track"]
 
 # Loaded on first use, so that the command line starts without torch.
-_MODULES = {"InputError": "errors", "ROAMASD": "model"}
+_MODULES = {
+    "InputError": "errors",
+    "ROAMASD": "model",
+    "Result": "results",
+    "SpeakerDetector": "detector",
+    "Track": "results",
+}
 
 
 def __getattr__(name: str) -> Any:

@@ -81,8 +81,12 @@ class Preprocessing:
 
     def cell_span(self, cell: int) -> tuple[float, float]:
         """Return the start and end, in seconds, of a cell of the grid that all tracks of a video share."""
-        start = cell * (self.window - self.overlap)
-        return start, start + self.window
+        hop = self.window - self.overlap
+        return cell * hop, (cell + 1) * hop + self.overlap
+
+    def frames_in(self, cell: int, times: np.ndarray) -> slice:
+        """Return which of these rising times lie in a cell."""
+        return slice(*np.searchsorted(times, self.cell_span(cell)).tolist())
 
     def cells(self, first: float, last: float) -> range:
         """Return the fewest cells that cover a track whose first and last frames are at these times."""
@@ -99,9 +103,8 @@ class Preprocessing:
         cells = self.cells(times[0], times[-1])
         windows = []
         for cell in cells:
-            start, end = self.cell_span(cell)
-            next_start = self.cell_span(cell + 1)[0]
-            frames = slice(*np.searchsorted(times, [start, end if self.overlap else next_start]).tolist())
+            start, next_start = self.cell_span(cell)[0], self.cell_span(cell + 1)[0]
+            frames = self.frames_in(cell, times)
             if frames.start == frames.stop:
                 continue
             weights = np.ones(frames.stop - frames.start)

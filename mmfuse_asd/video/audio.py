@@ -27,17 +27,18 @@ class Audio:
         silent: Whether every sample so far was zero.
     """
 
-    def __init__(self, path: Path, start: float = 0.0) -> None:
+    def __init__(self, path: Path, start: float = 0.0, rate: int = SAMPLE_RATE) -> None:
+        self._rate = rate
         self.spans: list[list[float]] = []
         self.damage: list[float] = []
         self.silent = True
         self._blocks = self._decode(path, start)
         self._held: deque[tuple[int, np.ndarray]] = deque()
-        self._reached = -SAMPLE_RATE
+        self._reached = -rate
 
-    def attach(self, clip: Clip, start: float, end: float) -> Clip:
-        """Return the clip with the sound that the file has from ``start`` to ``end``."""
-        low, high = round(start * SAMPLE_RATE), round(end * SAMPLE_RATE)
+    def read(self, start: float, end: float) -> tuple[np.ndarray, np.ndarray]:
+        """Return the samples from ``start`` to ``end``, or to where the sound ends, and which of them the file has."""
+        low, high = round(start * self._rate), round(end * self._rate)
         while self._reached < high and self._advance():
             pass
         high = max(low, min(high, self._reached))
@@ -46,15 +47,20 @@ class Audio:
             a, b = max(first, low), min(first + len(block), high)
             if a < b:
                 samples[a - low : b - low], seen[a - low : b - low] = block[a - first : b - first], True
+        return samples, seen
+
+    def attach(self, clip: Clip, start: float, end: float) -> Clip:
+        """Return the clip with the sound that the file has from ``start`` to ``end``."""
+        samples, seen = self.read(start, end)
         if not seen.any():
             return clip
-        return replace(clip, audio=samples, audio_seen=seen, audio_start=low / SAMPLE_RATE)
+        return replace(clip, audio=samples, audio_seen=seen, audio_start=round(start * self._rate) / self._rate)
 
     def forget(self, before: float) -> None:
         """Read on to this time, and drop the sound before it."""
         while self._held or self._advance():
             first, block = self._held[0]
-            if first + len(block) > before * SAMPLE_RATE:
+            if first + len(block) > before * self._rate:
                 return
             self._held.popleft()
 
@@ -67,9 +73,9 @@ class Audio:
         first, block = item
         self._held.append(item)
         if not self.spans or first > self._reached:
-            self.spans.append([first / SAMPLE_RATE, 0.0])
+            self.spans.append([first / self._rate, 0.0])
         self._reached = max(self._reached, first + len(block))
-        self.spans[-1][1] = self._reached / SAMPLE_RATE
+        self.spans[-1][1] = self._reached / self._rate
         self.silent = self.silent and not block.any()
         return True
 
@@ -88,7 +94,7 @@ class Audio:
                 if run is None or not run.continues(time, frame):
                     if run:
                         yield from run.take(None)
-                    run = _Run(time, frame)
+                    run = _Run(time, frame, self._rate)
                 yield from run.take(frame)
             if run:
                 yield from run.take(None)
@@ -97,11 +103,11 @@ class Audio:
 class _Run:
     """Resamples and mixes down an unbroken stretch of sound in one format."""
 
-    def __init__(self, time: float, frame: av.AudioFrame) -> None:
+    def __init__(self, time: float, frame: av.AudioFrame, rate: int) -> None:
         self._format = _format(frame)
         self._expected = time
-        self._position = round(time * SAMPLE_RATE)
-        self._resampler = av.AudioResampler("flt", rate=SAMPLE_RATE, frame_size=SAMPLE_RATE)
+        self._position = round(time * rate)
+        self._resampler = av.AudioResampler("flt", rate=rate, frame_size=rate)
         self._products = np.zeros((frame.layout.nb_channels,) * 2)
 
     def continues(self, time: float, frame: av.AudioFrame) -> bool:
@@ -136,7 +142,7 @@ def _format(frame: av.AudioFrame) -> tuple[str, str, int]:
 
 def read_audio(path: str | os.PathLike[str]) -> np.ndarray:
     """Return all the sound of an audio or video file as float32 mono at 16 kHz, with zeros in any gap."""
-    samples = Audio(Path(path)).attach(Clip(times=np.empty(0)), 0.0, 1e9).audio
-    if samples is None:
+    samples, seen = Audio(Path(path)).read(0.0, 1e9)
+    if not seen.any():
         raise InputError(f"{path}: the file has no sound that can be decoded")
     return samples

@@ -16,7 +16,9 @@ def mark_cuts(pictures: Iterable[Picture], blanks: list[list[float]]) -> Iterato
     # Imported here because it is slow to load, and given boxes do not need it.
     from scenedetect import AdaptiveDetector, FrameTimecode
 
-    detector = AdaptiveDetector(min_scene_len=0)
+    # In the dark, hue and saturation are mostly noise. So hue is left out, and black is lifted to grey.
+    weights = AdaptiveDetector.Components(delta_hue=0.0)
+    detector = AdaptiveDetector(min_scene_len=0, min_content_val=16, weights=weights)
     delay = detector.event_buffer_length
     waiting: deque[Picture] = deque()
     count, was_blank = 0, False
@@ -25,7 +27,7 @@ def mark_cuts(pictures: Iterable[Picture], blanks: list[list[float]]) -> Iterato
         """Whether the picture ``delay`` places before this one starts a shot."""
         nonlocal count
         count += 1
-        return bool(detector.process_frame(FrameTimecode(count, 25.0), thumbnail))
+        return bool(detector.process_frame(FrameTimecode(count, 25.0), cv2.add(thumbnail, (32, 32, 32, 0))))
 
     for picture in pictures:
         thumbnail = cv2.cvtColor(picture.yuv(picture.whole(*THUMBNAIL), *THUMBNAIL), cv2.COLOR_YUV2BGR_I420)

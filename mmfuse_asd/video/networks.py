@@ -14,10 +14,14 @@ from mmfuse_asd.video.picture import Picture, square_view
 
 SIDE = 192
 MIN_SCORE = 0.5
-# The detector finds faces down to 5% of its view, so tiles of 30% reach 32 px in 1080p. Under 16 px FaceMesh fails.
+# A scan passes on weaker hits too, because each gets a closer look.
+MIN_SCAN_SCORE, CLOSE_SCALE = 0.3, 4
+# The detector finds faces down to 5% of its view, so tiles of 30% reach 32 px in 1080p.
 TILE, MIN_TILE = 0.3, 320
 # Tiles overlap by the largest face that the view of the whole picture may miss.
 TILE_OVERLAP = 0.057
+# FaceMesh fails on faces of fewer pixels, so smaller hits are not looked at.
+MIN_HEIGHT = 14
 _ANCHORS = (np.stack(np.meshgrid(np.arange(48), np.arange(48)), -1).reshape(-1, 2) + 0.5) * 4
 
 
@@ -79,11 +83,11 @@ def same_place(a: np.ndarray, b: np.ndarray) -> bool:
     return holds_centre(a, b) or holds_centre(b, a)
 
 
-def detect(picture: Picture, region: np.ndarray, scale: float = 1.0) -> list[Face]:
+def detect(picture: Picture, region: np.ndarray, scale: float = 1.0, min_score: float = MIN_SCAN_SCORE) -> list[Face]:
     """Return the faces, best first, in a square about a region."""
     view = square_view(region, scale, SIDE)
     values, logits = networks()[0](picture, view)
-    hits = np.flatnonzero(logits.ravel() > math.log(MIN_SCORE / (1 - MIN_SCORE)))
+    hits = np.flatnonzero(logits.ravel() > math.log(min_score / (1 - min_score)))
     if not len(hits):
         return []
     scores = 1 / (1 + np.exp(-logits.ravel()[hits].astype(float)))
@@ -101,14 +105,14 @@ def detect(picture: Picture, region: np.ndarray, scale: float = 1.0) -> list[Fac
         weights = scores[group] / scores[group].sum()
         (x, y), (width, height), (dx, dy) = weights @ centres[group], weights @ sizes[group], weights @ eyes[group]
         # The detector's square starts at the brows. These factors give the box that FaceMesh would.
-        box = np.array([x - 0.47 * width, y - 0.62 * height, x + 0.47 * width, y + 0.52 * height])
+        box = np.array([x - 0.44 * width, y - 0.55 * height, x + 0.44 * width, y + 0.52 * height])
         if min(width, height) > 1:
             faces.append(Face(box, math.atan2(dy, dx), scores[group[0]]))
     return faces
 
 
 def scan(picture: Picture, *, tiled: bool) -> list[Face]:
-    """Return the faces in the whole picture. Tiles find smaller ones, at about 13 times the cost."""
+    """Return what may be faces in the whole picture. Tiles find smaller ones, at about 13 times the cost."""
     width, height = picture.size
     longer = max(width, height)
     faces = detect(picture, np.array([0, 0, width, height]))
@@ -143,8 +147,26 @@ def fit_mesh(picture: Picture, guess: Face) -> Face | None:
     return face
 
 
+def search(picture: Picture, box: np.ndarray) -> Face | None:
+    """Return the face that the detector sees at a box when it looks closely, with its points if FaceMesh sees it too."""
+    found = max(detect(picture, box, CLOSE_SCALE, MIN_SCORE), key=lambda face: overlap(face.box, box), default=None)
+    if found is None or not same_place(found.box, box):
+        return None
+    face = fit_mesh(picture, found)
+    return face._replace(score=found.score) if face and overlap(face.box, found.box) > 0.3 else found
+
+
+def confirm(picture: Picture, candidate: Face) -> Face | None:
+    """Return the face behind a scan's hit, if there is one. Without FaceMesh, as in profile, that takes a high score."""
+    face = search(picture, candidate.box) if candidate.box[3] - candidate.box[1] >= MIN_HEIGHT else None
+    return face if face and face.score >= (0.7 if face.points is None else 0.6) else None
+
+
 def find_faces(rgb: np.ndarray) -> np.ndarray:
     """Return the ``[N, 4]`` boxes of the faces in one uint8 RGB image, as x1, y1, x2, y2 in fractions of it."""
     picture = Picture.from_rgb(rgb)
-    boxes = [(fit_mesh(picture, face) or face).box for face in scan(picture, tiled=True)]
+    boxes: list[np.ndarray] = []
+    for candidate in scan(picture, tiled=True):
+        if (face := confirm(picture, candidate)) and not any(same_place(face.box, box) for box in boxes):
+            boxes.append(face.box)
     return np.clip(np.reshape(boxes, (-1, 4)) / np.tile(picture.size, 2), 0, 1)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import numpy as np
 
 from mmfuse_asd.clips import Clip
+from mmfuse_asd.errors import InputError
 from mmfuse_asd.preprocessing import Preprocessing
 from mmfuse_asd.video.audio import Audio
 from mmfuse_asd.video.background import run_ahead
@@ -53,7 +54,7 @@ class FaceReader:
         self._start, self._stop = 0.0, math.inf
         self._boxes = None
         if boxes is not None:
-            self._boxes = {name: (np.asarray(t, float), np.asarray(b, float)) for name, (t, b) in boxes.items()}
+            self._boxes = {str(name): _checked(name, *track) for name, track in boxes.items()}
             first = min((times[0] for times, _ in self._boxes.values()), default=0.0)
             self._start = max(0.0, preprocessing.cell_span(preprocessing.cells(first, first)[0])[0])
             self._stop = max((times[-1] for times, _ in self._boxes.values()), default=0.0) + MAX_GAP
@@ -80,6 +81,7 @@ class FaceReader:
                     yield self._whole(open_tracks.pop(name))
                 earliest = min((parts[0].clip.times[0] for parts in open_tracks.values()), default=until)
                 self.audio.forget(earliest - self._preprocessing.window - 1)
+            self.audio.forget(min(self.video.end, self._stop))
 
     def stretches(self) -> Generator[Stretch, None, None]:
         """Yield the tracks in pieces, without audio, as the video is read."""
@@ -196,6 +198,19 @@ class FaceReader:
             start, end = clip.span
         times, boxes = np.concatenate([p.times for p in pieces]), np.concatenate([p.boxes for p in pieces])
         return FaceTrack(pieces[0].id, times, boxes, self.audio.attach(clip, start, end))
+
+
+def _checked(name: str, times: np.ndarray, boxes: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    times, boxes = np.asarray(times, float), np.asarray(boxes, float)
+    if times.ndim != 1 or not len(times) or boxes.shape != (len(times), 4):
+        raise InputError(
+            f"track {name} has times {list(times.shape)} and boxes {list(boxes.shape)}; give [N] and [N, 4]"
+        )
+    if not (np.isfinite(times).all() and (np.diff(times) > 0).all()):
+        raise InputError(f"the times of track {name} must be finite and rising")
+    if not ((abs(boxes - 0.5) <= 1.5).all() and (boxes[:, 2:] >= boxes[:, :2]).all()):
+        raise InputError(f"the boxes of track {name} must be left, top, right, bottom in fractions of the picture")
+    return times, boxes
 
 
 def _describe(what: str, spans: Sequence[tuple[float, float]]) -> list[str]:

@@ -11,14 +11,23 @@ from collections.abc import Mapping
 import numpy as np
 
 from mmfuse_asd.preprocessing import Preprocessing
-from mmfuse_asd.video.networks import Face, detect, fit_mesh, holds_centre, overlap, same_place, scan
+from mmfuse_asd.video.networks import (
+    MIN_SCORE,
+    Face,
+    confirm,
+    detect,
+    fit_mesh,
+    holds_centre,
+    overlap,
+    same_place,
+    scan,
+    search,
+)
 from mmfuse_asd.video.picture import Picture
 from mmfuse_asd.video.tracks import EPSILON, MAX_GAP, Sightings, interpolate
 
 # Seconds between scans of the whole picture, scans by tiles, and searches for a face that FaceMesh has lost.
 SCAN_EVERY, TILES_EVERY, SEARCH_EVERY = 0.2, 1.0, 0.08
-# The detector's word alone, as for a face in profile, starts a track only at this score.
-SURE = 0.75
 # A shorter track is a false alarm, unless the shot is no longer.
 MIN_LENGTH = 0.2
 
@@ -37,18 +46,11 @@ class _Follower:
         face = self._near(fit_mesh(picture, self.face))
         if face is None and abs(picture.time - self.searched) >= SEARCH_EVERY - EPSILON:
             self.searched = picture.time
-            found = max(detect(picture, self.face.box, 4), key=lambda f: overlap(f.box, self.face.box), default=None)
-            face = self._near(found and _refine(picture, found))
+            face = self._near(search(picture, self.face.box))
         return face
 
     def _near(self, face: Face | None) -> Face | None:
         return face if face and overlap(face.box, self.face.box) > 0.25 else None
-
-
-def _refine(picture: Picture, found: Face) -> Face:
-    """Return a detected face with its points, if FaceMesh agrees that it is there."""
-    face = fit_mesh(picture, found)
-    return face if face and overlap(face.box, found.box) > 0.3 else found
 
 
 class FaceFinder:
@@ -107,10 +109,7 @@ class FaceFinder:
         if tiled:
             self._tiled = picture.time
         for found in scan(picture, tiled=tiled):
-            if self._is_followed(found):
-                continue
-            face = _refine(picture, found)
-            if (face.points is not None or found.score >= SURE) and not self._is_followed(face):
+            if not self._is_followed(found) and (face := confirm(picture, found)) and not self._is_followed(face):
                 self._start(picture.time, face)
 
     def _is_followed(self, face: Face) -> bool:
@@ -189,7 +188,7 @@ class BoxFollower:
         # A given box may be loose or the head tilted, so the detector makes the better first guess.
         if picture.time - self._searched.get(name, -math.inf) >= SEARCH_EVERY - EPSILON:
             self._searched[name] = picture.time
-            found = filter(inside, detect(picture, given.box, 2))
+            found = filter(inside, detect(picture, given.box, 2, MIN_SCORE))
             given_or_found = max(found, key=lambda face: overlap(face.box, given.box), default=given)
             return inside(fit_mesh(picture, given_or_found))
         return inside(fit_mesh(picture, given))

@@ -1,0 +1,145 @@
+"""Which videos a run of ``detect`` reads, what their outputs are called, and which of those are finished.
+
+A hidden folder beside the outputs holds a receipt for each video: where it was, what it contained, the settings, and
+the files written for it. Only a file that is on a video's own receipt, and unchanged, is ever replaced.
+"""
+
+import hashlib
+import json
+import os
+from collections import Counter
+from collections.abc import Iterable, Sequence, Set
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from unicodedata import normalize
+
+from mmfuse_asd.errors import InputError
+from mmfuse_asd.files import atomic
+from mmfuse_asd.results import Result
+
+RECEIPTS = ".mmfuse-asd"
+FORMAT = 1
+VIDEO_SUFFIXES = (
+    *(".3g2", ".3gp", ".asf", ".avi", ".dv", ".f4v", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg"),
+    *(".mpg", ".mts", ".mxf", ".ogv", ".qt", ".rm", ".rmvb", ".ts", ".vob", ".webm", ".wmv", ".y4m"),
+)
+
+
+def find_videos(paths: Iterable[Path]) -> list[Path]:
+    """Return each file once. A folder stands for the videos anywhere in it, less hidden ones and our own outputs."""
+    videos: dict[Path, Path] = {}
+    for path in paths:
+        found = [path]
+        if path.is_dir():
+            found = sorted(
+                file
+                for file in path.rglob("*")
+                if file.suffix.lower() in VIDEO_SUFFIXES
+                and not any(part.startswith(".") for part in file.relative_to(path).parts)
+                and not file.is_dir()
+                and not _is_output(file)
+            )
+            if not found:
+                raise InputError(f"{path}: the folder holds no video (such as .mp4, .mov, .mkv or .webm)")
+        for file in found:
+            videos.setdefault(_place(file), file)
+    return list(videos.values())
+
+
+def shared_stems(videos: Sequence[Path]) -> set[Path]:
+    """Return the videos whose outputs would get one name, on any file system."""
+    keys = [normalize("NFC", video.stem).casefold() for video in videos]
+    counts = Counter(keys)
+    return {video for video, key in zip(videos, keys, strict=True) if counts[key] > 1}
+
+
+class Outputs:
+    """The outputs of one video in one folder.
+
+    Args:
+        video: The input.
+        folder: Where the outputs go.
+        settings: Identifies everything besides the video that the result depends on.
+        shared_stem: Whether another video of this run has the same stem.
+        inputs: The resolved paths of the files that this run reads.
+    """
+
+    def __init__(self, video: Path, folder: Path, settings: str, *, shared_stem: bool, inputs: Set[Path]) -> None:
+        self._video, self._folder, self._settings, self._inputs = video, folder, settings, inputs
+        self._source = _digest(os.fsencode(_place(video)))
+        marked = f"{video.stem}-{self._source[:8]}"
+        plain = _read_receipt(folder, video.stem)
+        if _read_receipt(folder, marked):
+            self._name = marked
+        elif plain.get("source") == self._source:
+            self._name = video.stem
+        elif shared_stem:
+            self._name = marked
+        else:
+            # A video that was only moved keeps its name. Another video's outputs are left alone.
+            taken = any((folder / name).exists() for name in plain.get("files", {}))
+            self._name = marked if taken and plain.get("contents") != self._contents else video.stem
+        self._files: dict[str, dict[str, str]] = _read_receipt(folder, self._name).get("files", {})
+
+    @cached_property
+    def _contents(self) -> str:
+        return _file_digest(self._video)
+
+    def path(self, kind: str) -> Path:
+        """Return where an output goes. It steps aside for a file that is not ours, such as the video itself."""
+        paths = [self._folder / f"{self._name}{mark}.{kind}" for mark in ("", ".speakers")]
+        ours = [path for path in paths if path.name in self._files and path.resolve() not in self._inputs]
+        if not (usable := ours or [path for path in paths if not os.path.lexists(path)]):
+            raise InputError(f"{self._video}: {paths[0]} and {paths[1]} are other files; choose another --out")
+        return usable[0]
+
+    def is_finished(self, kind: str) -> bool:
+        path = self.path(kind)
+        return path.is_file() and self._files[path.name] == self._entry(path)
+
+    def write(self, result: Result, kind: str) -> Path | None:
+        """Write one output. If an earlier one was edited since, keep that under another name and return the name."""
+        path, kept = self.path(kind), None
+        if path.is_file() and (digest := _file_digest(path)) != self._files[path.name].get("digest"):
+            kept = path.rename(path.with_stem(f"{path.stem}.edited-{digest[:8]}"))
+        # The name is claimed first, so that the file is known to be ours even if the process dies while writing.
+        self._record(path, self._files.get(path.name, {}))
+        result.save(path)
+        self._record(path, self._entry(path))
+        return kept
+
+    def _entry(self, path: Path) -> dict[str, str]:
+        return {"made_from": _digest(f"{self._contents} {self._settings}".encode()), "digest": _file_digest(path)}
+
+    def _record(self, path: Path, entry: dict[str, str]) -> None:
+        self._files[path.name] = entry
+        receipt = {"format": FORMAT, "source": self._source, "contents": self._contents, "files": self._files}
+        with atomic(self._folder / RECEIPTS / f"{self._name}.txt") as partial:
+            partial.write_text(json.dumps(receipt), encoding="ascii")
+
+
+def _read_receipt(folder: Path, name: str) -> dict[str, Any]:
+    try:
+        return json.loads((folder / RECEIPTS / f"{name}.txt").read_bytes())
+    except (FileNotFoundError, NotADirectoryError, ValueError):
+        return {}
+
+
+def _is_output(file: Path) -> bool:
+    names = (file.stem, file.stem.removesuffix(".speakers"))
+    return any(file.name in _read_receipt(file.parent, name).get("files", {}) for name in names)
+
+
+def _place(path: Path) -> Path:
+    """Return one spelling of a path. A link to a file keeps its own name, since outputs are named after that."""
+    return path.parent.resolve() / path.name
+
+
+def _digest(content: bytes) -> str:
+    return hashlib.sha256(content).hexdigest()
+
+
+def _file_digest(path: Path) -> str:
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()

@@ -1,0 +1,207 @@
+"""Who spoke when, and the files that say so."""
+
+import csv
+import json
+import os
+import re
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote
+
+import numpy as np
+
+from mmfuse_asd.clips import frame_length
+from mmfuse_asd.errors import InputError
+from mmfuse_asd.files import atomic
+
+FORMAT = 1
+FORMATS = ("json", "csv", "rttm", "mp4", "png")
+THRESHOLD = 0.5
+# Frames further apart than this have a hole between them, in which the face is neither shown nor speaking.
+HOLE = 1.0001
+# The summary joins turns across shorter pauses, and lists only so many turns and tracks.
+SUMMARY_PAUSE, SUMMARY_TURNS, SUMMARY_TRACKS = 0.5, 5, 10
+
+
+@dataclass(eq=False)
+class Track:
+    """One face within one shot, or one given ``entity_id``.
+
+    Attributes:
+        id: ``"0"``, ``"1"`` and so on in order of appearance, or the given ``entity_id``.
+        times: ``[N]`` seconds from the start of the file.
+        boxes: ``[N, 4]``: x1, y1, x2, y2 as fractions of the upright picture.
+        speaking: ``[N]`` probabilities.
+    """
+
+    id: str
+    times: np.ndarray
+    boxes: np.ndarray
+    speaking: np.ndarray
+
+    @property
+    def ends(self) -> np.ndarray:
+        """``[N]``: when each frame gives way to the next."""
+        steps = np.diff(self.times, append=np.inf)
+        usual = frame_length(self.times)
+        return (self.times + np.where(steps > HOLE, usual if usual <= HOLE else 0.04, steps)).round(6)
+
+    @property
+    def turns(self) -> list[tuple[float, float]]:
+        """The start and end of each run of frames with a probability of at least 0.5."""
+        speaking = self.speaking >= THRESHOLD
+        return _joined(list(zip(self.times[speaking].tolist(), self.ends[speaking].tolist(), strict=True)), 1e-5)
+
+    @property
+    def speaking_time(self) -> float:
+        """The length of all turns in seconds."""
+        return sum(end - start for start, end in self.turns)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Track) and self.to_dict() == other.to_dict()
+
+    def to_dict(self) -> dict[str, Any]:
+        arrays = {name: getattr(self, name).tolist() for name in ("times", "boxes", "speaking")}
+        return {"id": self.id, **arrays, "turns": [list(turn) for turn in self.turns]}
+
+
+@dataclass(repr=False)
+class Result:
+    """The speakers of one video.
+
+    Attributes:
+        video: The video's file name.
+        duration: The time in seconds at which its last frame ends.
+        notes: What the video lacked, in words.
+        tracks: Its faces. None is a valid result.
+        given_tracks: Whether the boxes were given rather than found.
+        source: Where the video is, for the MP4 and the PNG. It is not saved.
+    """
+
+    video: str
+    duration: float
+    notes: list[str]
+    tracks: list[Track]
+    given_tracks: bool = False
+    source: Path | None = field(default=None, compare=False)
+
+    def __repr__(self) -> str:
+        return f"Result({self.video!r}, duration={self.duration}, {len(self.tracks)} tracks, notes={self.notes})"
+
+    def summary(self) -> str:
+        """Return a few lines on who spoke when."""
+        faces = f"{len(self.tracks)} face track{'s' * (len(self.tracks) != 1)}" if self.tracks else "no faces"
+        lines = [f"{self.video}: {self.duration:.1f} s, {faces}"]
+        longest = sorted(self.tracks, key=lambda track: -track.speaking_time)[:SUMMARY_TRACKS]
+        for track in sorted(longest, key=lambda track: track.times[0]):
+            turns = [f"{start:.1f}-{end:.1f}" for start, end in _joined(track.turns, SUMMARY_PAUSE)]
+            listed = ", ".join(turns[:SUMMARY_TURNS]) + (", ..." if len(turns) > SUMMARY_TURNS else "")
+            speech = f"speaks for {track.speaking_time:.1f} s: {listed}" if turns else "does not speak"
+            lines.append(f"  track {track.id} (seen {track.times[0]:.1f}-{track.ends[-1]:.1f} s) {speech}")
+        if len(self.tracks) > len(longest):
+            lines.append(f"  and {len(self.tracks) - len(longest)} more that speak no longer")
+        lines += [f"  note: {note}" for note in self.notes[:SUMMARY_TRACKS]]
+        if len(self.notes) > SUMMARY_TRACKS:
+            lines.append(f"  and {len(self.notes) - SUMMARY_TRACKS} more notes")
+        return "\n".join(lines)
+
+    def to_dict(self) -> dict[str, Any]:
+        """Return the contents of the JSON file."""
+        return self._header() | {"tracks": [track.to_dict() for track in self.tracks]}
+
+    def _header(self) -> dict[str, Any]:
+        names = ("video", "duration", "notes", "given_tracks")
+        return {"format": FORMAT} | {name: getattr(self, name) for name in names}
+
+    def save(self, path: str | os.PathLike[str]) -> None:
+        """Write a ``.json``, ``.csv``, ``.rttm``, ``.mp4`` or ``.png`` file, whole or not at all."""
+        path = Path(path)
+        kind = path.suffix.lower().removeprefix(".")
+        if kind not in FORMATS:
+            raise InputError(f"{path}: the name must end in one of {', '.join(f'.{name}' for name in FORMATS)}")
+        if self.source and self.source.exists() and path.exists() and path.samefile(self.source):
+            raise InputError(f"{path} is the video itself; choose another name")
+        with atomic(path) as partial:
+            getattr(self, f"_write_{kind}")(partial)
+
+    @classmethod
+    def load(cls, path: str | os.PathLike[str], *, video: str | os.PathLike[str] | None = None) -> "Result":
+        """Read a JSON file. ``video`` says where the video is, if not beside it; only the MP4 and the PNG need it."""
+        try:
+            record = json.loads(Path(path).read_bytes())
+            if (number := record["format"]) == FORMAT:
+                name, notes = str(record["video"]), [str(note) for note in record["notes"]]
+                source = Path(video) if video else Path(path).parent / Path(name).name
+                tracks = [_track(track) for track in record["tracks"]]
+                given = bool(record.get("given_tracks"))
+                return cls(name, float(record["duration"]), notes, tracks, given, source.absolute())
+        except (ValueError, TypeError, KeyError) as error:
+            cause = f"it has no {error}" if isinstance(error, KeyError) else error
+            raise InputError(f"{path} is not a result of detect: {cause}") from error
+        raise InputError(f"{path} has format {number!r}, and this release reads format {FORMAT}; upgrade mmfuse")
+
+    def _write_json(self, path: Path) -> None:
+        with path.open("w", encoding="ascii") as file:
+            # One track at a time, because Python's lists of floats take ten times the memory of the arrays.
+            file.write(json.dumps(self._header())[:-1] + ', "tracks": [')
+            for index, track in enumerate(self.tracks):
+                file.write(",\n" if index else "\n")
+                file.write(json.dumps(track.to_dict(), allow_nan=False))
+            file.write("]}\n")
+
+    def _write_csv(self, path: Path) -> None:
+        stem = Path(self.video).stem
+        with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
+            writer = csv.writer(file)
+            for track in self.tracks:
+                # The official metric tells rows apart by time and entity_id alone, so an id includes its video's.
+                video_id, entity_id = map(_cell, (stem, track.id if self.given_tracks else f"{stem}:{track.id}"))
+                for time, box, score in zip(track.times, track.boxes, track.speaking, strict=True):
+                    writer.writerow([video_id, float(time), *box.tolist(), "SPEAKING_AUDIBLE", entity_id, float(score)])
+
+    def _write_rttm(self, path: Path) -> None:
+        recording = re.sub(r'[\s"]', "_", Path(self.video).stem)
+        lines = []
+        for start, end, name in sorted((*turn, track.id) for track in self.tracks for turn in track.turns):
+            speaker = re.sub(r'[\s"%]', lambda match: quote(match[0]), name)
+            lines.append(f"SPEAKER {recording} 1 {start:.3f} {end - start:.3f} <NA> <NA> {speaker} <NA> <NA>\n")
+        path.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
+
+    def _write_mp4(self, path: Path) -> None:
+        from mmfuse_asd.overlay import write_overlay
+
+        write_overlay(self, self._video_file(), path)
+
+    def _write_png(self, path: Path) -> None:
+        from mmfuse_asd.timeline import write_timeline
+
+        write_timeline(self, self._video_file(), path)
+
+    def _video_file(self) -> Path:
+        if self.source is None or not self.source.is_file():
+            raise InputError(f"{self.source or self.video} is needed for pictures; pass video= to Result.load")
+        return self.source
+
+
+def _track(record: dict[str, Any]) -> Track:
+    times, boxes, speaking = (np.array(record[name], float) for name in ("times", "boxes", "speaking"))
+    if times.ndim != 1 or not len(times) or speaking.shape != times.shape or boxes.shape != (len(times), 4):
+        raise ValueError(f"track {record['id']} needs one box and one probability for each time")
+    if not all(np.isfinite(values).all() for values in (times, boxes, speaking)) or (np.diff(times) <= 0).any():
+        raise ValueError(f"track {record['id']} needs finite numbers and rising times")
+    return Track(str(record["id"]), times, boxes, speaking)
+
+
+def _joined(spans: list[tuple[float, float]], pause: float) -> list[tuple[float, float]]:
+    joined: list[tuple[float, float]] = []
+    for start, end in spans:
+        if joined and start - joined[-1][1] < pause:
+            start = joined.pop()[0]
+        joined.append((start, end))
+    return joined
+
+
+def _cell(text: str) -> str:
+    """Keep a spreadsheet from running text as a formula. Many of AVA's ids start with a harmless minus."""
+    return f"'{text}" if re.match(r"\s*[=+@-]", text) and not re.fullmatch(r"-[\w:.-]*", text) else text
