@@ -1,0 +1,23 @@
+"""Fuse timestamped streams by joint attention."""
+
+from mmfuse.attention import joint_attention
+from mmfuse.backends import resolve_backend
+from mmfuse.dropout import ModalityDropout, mask_scattered, mask_spans
+from mmfuse.fusion import JointFusion
+from mmfuse.interpolation import resample
+from mmfuse.stream import Stream
+from mmfuse.timing import alibi_slopes, apply_rope, rope_frequencies
+
+__all__ = [
+    "JointFusion",
+    "ModalityDropout",
+    "Stream",
+    "alibi_slopes",
+    "apply_rope",
+    "joint_attention",
+    "mask_scattered",
+    "mask_spans",
+    "resample",
+    "resolve_backend",
+    "rope_frequencies",
+]

@@ -1,0 +1,92 @@
+"""The ways to compute attention, and the choice among them.
+
+A back end does the work that depends on time alone once, and returns a function of q, k and v for all layers.
+"""
+
+import os
+from collections.abc import Callable
+from importlib.util import find_spec
+
+import torch
+from torch import Tensor
+
+from mmfuse.backends import chunked, reference, triton
+from mmfuse.timeline import Timeline, Window
+
+Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
+
+NAMES = ("auto", "triton", "chunked", "xformers", "reference")
+_HAS_TRITON = find_spec("triton") is not None
+_HAS_XFORMERS = find_spec("xformers") is not None
+
+
+def resolve_backend(
+    backend: str = "auto", *, device: torch.device | str, dtype: torch.dtype = torch.float32, head_dim: int = 64
+) -> str:
+    """Name the back end that runs for such tensors, or raise if the one asked for cannot.
+
+    ``auto`` is ``triton`` on NVIDIA GPUs from Ampere on, for float32, float16 and bfloat16 with head dims up to 128,
+    and ``chunked`` everywhere else. Both are linear in memory.
+
+    Example:
+        >>> resolve_backend(device="cpu")
+        'chunked'
+    """
+    check_backend(backend)
+    device = torch.device(device)
+    if backend == "auto":
+        return "triton" if device.type == "cuda" and not _triton_obstacle(device, dtype, head_dim) else "chunked"
+    if backend == "triton" and (obstacle := _triton_obstacle(device, dtype, head_dim)):
+        raise ValueError(f'backend "triton" {obstacle}; backend "auto" works everywhere')
+    if backend == "xformers":
+        if device.type != "cuda" or dtype == torch.float64:
+            raise ValueError(f'backend "xformers" needs CUDA tensors of at most 32 bits, got {dtype} on {device}')
+        if not _HAS_XFORMERS:
+            raise ImportError('backend "xformers" needs the xformers package: install mmfuse with the [xformers] extra')
+    return backend
+
+
+def check_backend(backend: str) -> None:
+    if backend not in NAMES:
+        raise ValueError(f"backend must be one of {', '.join(NAMES)}, got {backend!r}")
+
+
+def _triton_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
+    if not _HAS_TRITON:
+        return "needs the triton package, which comes with CUDA builds of torch"
+    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
+        return f"takes float32, float16 or bfloat16, got {dtype}"
+    if head_dim > 128:
+        return f"takes head dims up to 128, got {head_dim}"
+    if device.type == "cuda":
+        if torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:
+            return "needs an NVIDIA GPU of compute capability 8.0 or more"
+    elif device.type != "cpu" or os.environ.get("TRITON_INTERPRET") != "1":
+        return f"needs CUDA tensors, or CPU tensors under TRITON_INTERPRET=1, got tensors on {device}"
+    return None
+
+
+def needs_sorting(backend: str, scores: int) -> bool:
+    """Whether ``backend`` wants sorted timelines for a call with this many scores in all."""
+    if backend in ("chunked", "xformers"):
+        return torch.compiler.is_compiling() or scores > chunked.BLOCK_SCORES
+    return backend == "triton"
+
+
+def prepare(
+    backend: str,
+    queries: Timeline,
+    keys: Timeline,
+    slopes: Tensor,
+    window: Window | None,
+    scale: float,
+    *,
+    is_sorted: bool,
+) -> Attend:
+    """Return attention as a function of q, k and v, ``[B, H, N, D]``. Only Triton takes NaN in absent tokens."""
+    if backend == "triton":
+        return triton.prepare(queries, keys, slopes, window, scale)
+    if is_sorted:
+        return chunked.prepare(queries, keys, slopes, window, scale, backend)
+    inner = reference.softmax_attention if backend == "reference" else chunked.INNER[backend]
+    return reference.prepare(queries, keys, slopes, window, scale, inner)

@@ -1,0 +1,85 @@
+"""Attention on fused Triton kernels, as torch operators. Triton itself is imported on the first call."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from mmfuse.backends.ops import define
+from mmfuse.backends.triton.buffers import forward_buffers, token_major
+from mmfuse.timeline import Timeline, Window, visible_spans
+
+
+def prepare(
+    queries: Timeline, keys: Timeline, slopes: Tensor, window: Window | None, scale: float
+) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    key_side = _side(keys)
+    query_side = key_side if queries is keys else _side(queries)
+    near = None if queries is keys else torch.searchsorted(keys.times, queries.times)
+    spans = visible_spans(queries, keys, window)
+
+    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+        if q.dtype == torch.bfloat16 and q.device.type == "cpu":  # Triton's interpreter cannot compute in bfloat16
+            return attend(q.float(), k.float(), v.float()).bfloat16()
+        out: Tensor = _attention(q, k, v, slopes, *query_side, *key_side, near, spans, scale)[0]
+        return out
+
+    return attend
+
+
+def _side(timeline: Timeline) -> tuple[Tensor | None, ...]:
+    lengths = timeline.present.sum(1) if timeline.masked else None
+    return timeline.times, lengths, timeline.order, timeline.cos, timeline.sin
+
+
+def _forward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor]:
+    from mmfuse.backends.triton import launch
+
+    return launch.forward(*arguments)
+
+
+def _backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
+    from mmfuse.backends.triton import launch
+
+    return launch.backward(*arguments)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
+    *tensors, ctx.scale = inputs
+    ctx.save_for_backward(*output, *tensors)
+    ctx.mark_non_differentiable(*output[1:])
+    ctx.set_materialize_grads(False)
+
+
+def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+    if grad is None:
+        return (None,) * len(ctx.needs_input_grad)
+    learn_slopes = ctx.needs_input_grad[3]
+    dq, dk, dv, dslopes = _gradients(learn_slopes, grad, *ctx.saved_tensors, ctx.scale)
+    return dq, dk, dv, dslopes if learn_slopes else None, *[None] * (len(ctx.needs_input_grad) - 4)
+
+
+def _gradient_shapes(*arguments: Tensor) -> tuple[Tensor, ...]:
+    q, k, v, slopes = arguments[5:9]
+    return token_major(q), token_major(k), token_major(v), slopes.new_empty(slopes.shape)
+
+
+_SIDE = "Tensor {0}_times, Tensor? {0}_lengths, Tensor? {0}_order, Tensor? {0}_cos, Tensor? {0}_sin"
+_INPUTS = (
+    f"Tensor q, Tensor k, Tensor v, Tensor slopes, {_SIDE.format('query')}, {_SIDE.format('key')}, "
+    "Tensor? near, Tensor? spans, float scale"
+)
+_attention = define(
+    f"triton_attention({_INPUTS}) -> (Tensor, Tensor, Tensor)",
+    _forward,
+    lambda q, *_: forward_buffers(q),
+    _differentiate,
+    _save,
+)
+_gradients = define(
+    f"triton_attention_backward(bool learn_slopes, Tensor grad, Tensor out, Tensor lse, Tensor bands, {_INPUTS})"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
+    _backward,
+    _gradient_shapes,
+)

@@ -1,0 +1,47 @@
+"""Tile sizes. They depend on the card, the dtype and the head dim, and never on a length."""
+
+from functools import cache
+from typing import NamedTuple
+
+import torch
+
+
+class Tiles(NamedTuple):
+    """A program owns ``rows`` tokens and loops over the other side ``columns`` at a time."""
+
+    rows: int
+    columns: int
+    warps: int
+    stages: int
+
+
+class Tiling(NamedTuple):
+    forward: Tiles
+    queries: Tiles  # the gradient of q; its rows divide the forward pass's
+    keys: Tiles  # the gradients of k and v
+
+
+# By bytes per element and padded head dim.
+_COMPACT = {
+    (2, 32): Tiling(Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
+    (2, 64): Tiling(Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
+    (2, 128): Tiling(Tiles(128, 32, 8, 3), Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2)),
+    (4, 32): Tiling(Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2)),
+    (4, 64): Tiling(Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2)),
+    (4, 128): Tiling(Tiles(32, 32, 4, 2), Tiles(32, 16, 4, 2), Tiles(32, 16, 4, 2)),
+}
+_HOPPER = _COMPACT
+
+
+def padded_dim(head_dim: int) -> int:
+    return max(16, 1 << (head_dim - 1).bit_length())
+
+
+@cache
+def capability(device: torch.device) -> tuple[int, int]:
+    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
+
+
+def choose_tiling(x: torch.Tensor) -> Tiling:
+    table = _HOPPER if capability(x.device)[0] == 9 else _COMPACT
+    return table[x.element_size(), max(32, padded_dim(int(x.shape[3])))]

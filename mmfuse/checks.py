@@ -1,0 +1,80 @@
+"""Argument checks. Each message names the argument, what came and what is expected."""
+
+import math
+from collections.abc import Sequence
+from numbers import Integral, Real
+
+import torch
+from torch import Tensor
+
+HALF = (torch.float16, torch.bfloat16)
+
+
+def check_tensor(name: str, value: object, axes: str) -> None:
+    """Require a floating-point tensor with one dimension for each of ``axes``, such as ``"[B, L, C]"``."""
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor {axes}, got {type(value).__name__}")
+    if value.ndim != axes.count(",") + 1:
+        raise ValueError(f"{name} must have shape {axes}, got {list(value.shape)}")
+    if not value.is_floating_point():
+        raise ValueError(f"{name} must be floating point, got {value.dtype}")
+
+
+def check_shape(name: str, value: object, *shapes: Sequence[int]) -> None:
+    if not isinstance(value, Tensor):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+    for shape in shapes:
+        if value.ndim == len(shape) and value.shape == tuple(shape):
+            return
+    expected = " or ".join(dict.fromkeys(str(list(shape)) for shape in shapes))
+    raise ValueError(f"{name} must have shape {expected}, got {list(value.shape)}")
+
+
+def check_device(name: str, value: Tensor, *devices: torch.device) -> None:
+    if value.device not in devices:
+        raise ValueError(f"{name} must be on {devices[0]} like the rest, got {value.device}")
+
+
+def check_mask(name: str, mask: Tensor | None, batch: int, length: int, device: torch.device) -> None:
+    if mask is None:
+        return
+    check_shape(name, mask, (batch, length), (batch, 1))
+    if mask.dtype != torch.bool:
+        raise ValueError(f"{name} must be torch.bool, True where a token is present, got {mask.dtype}")
+    check_device(name, mask, device)
+
+
+def check_positive(name: str, value: float) -> None:
+    if not isinstance(value, Real) or not 0 < value < math.inf:
+        raise ValueError(f"{name} must be a finite number above 0, got {value!r}")
+
+
+def check_count(name: str, value: int) -> None:
+    if not isinstance(value, Integral) or value < 1:
+        raise ValueError(f"{name} must be a whole number above 0, got {value!r}")
+
+
+def check_fraction(name: str, value: float) -> None:
+    if not isinstance(value, Real) or not 0 <= value <= 1:
+        raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}")
+
+
+def check_window(window: tuple[float, float] | None) -> None:
+    if window is None:
+        return
+    pair = isinstance(window, tuple | list) and len(window) == 2 and all(isinstance(side, Real) for side in window)
+    if not pair or not -window[0] <= window[1]:
+        raise ValueError(
+            f"window must be two numbers (past, future) with -past <= future, such as (2.0, 0) or (math.inf, 0), "
+            f"got {window!r}"
+        )
+
+
+def require(holds: Tensor, message: str) -> None:
+    """Check a value without waiting for a GPU: there, and in compiled code, a failure is an assertion."""
+    if torch.compiler.is_exporting():
+        return
+    if torch.compiler.is_compiling() or holds.device.type != "cpu":
+        torch._assert_async(holds.all(), message)
+    elif not holds.all():
+        raise ValueError(message)

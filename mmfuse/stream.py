@@ -1,0 +1,123 @@
+"""A batch of feature sequences with their times."""
+
+import copy
+import math
+from collections.abc import Mapping
+from numbers import Real
+
+import torch
+from torch import Tensor
+
+from mmfuse.checks import HALF, check_device, check_mask, check_positive, check_shape, check_tensor
+from mmfuse.clock import Stamps, check_times, clock_device
+
+
+class Stream:
+    """The tokens of one source, such as a microphone, a camera or a sensor, and when each was taken.
+
+    Args:
+        features: ``[B, L, C]``.
+        times: ``[B, L]`` or ``[L]``, in any unit and any order: float64, float32 or int64.
+        rate: tokens per unit of time, in place of ``times``. It gives float64 times.
+        start: with ``rate``, the time of the first token: a number or ``[B]``.
+        mask: ``[B, L]``, or ``[B, 1]`` for the whole stream; True where a token is present. It covers padding, gaps
+            and missing streams alike. An absent token may hold anything, NaN included, in features and time.
+
+    Example:
+        >>> Stream(torch.zeros(8, 3, 6), rate=50, start=1.0).times
+        tensor([1.0000, 1.0200, 1.0400], dtype=torch.float64)
+    """
+
+    def __init__(
+        self,
+        features: Tensor,
+        times: Tensor | None = None,
+        *,
+        rate: float | None = None,
+        start: float | Tensor = 0.0,
+        mask: Tensor | None = None,
+    ) -> None:
+        self.features = features
+        self.rate = rate
+        self.start = start
+        self.mask = mask
+        self._times = times
+        self._check("the stream")
+
+    @property
+    def times(self) -> Tensor:
+        """The tokens' times, ``[B, L]`` or ``[L]``."""
+        if self._times is not None:
+            return self._times
+        device = clock_device(self.features.device)
+        offsets = torch.arange(self.features.shape[1], dtype=torch.float64, device=device) / self.rate
+        if isinstance(self.start, Tensor):
+            return self.start.to(device).double()[..., None] + offsets
+        return self.start + offsets
+
+    @property
+    def present(self) -> Tensor:
+        """The mask in full, ``[B, L]``."""
+        shape = self.features.shape[:2]
+        return self.features.new_ones(shape, dtype=torch.bool) if self.mask is None else self.mask.expand(shape)
+
+    def masked(self, keep: Tensor) -> "Stream":
+        """Return the stream with tokens absent also where ``keep``, ``[B, L]`` or ``[B, 1]``, is False."""
+        batch, length, _ = self.features.shape
+        check_mask("keep", keep, batch, length, self.features.device)
+        stream = copy.copy(self)
+        stream.mask = keep if self.mask is None else self.mask & keep
+        return stream
+
+    def __repr__(self) -> str:
+        clock = f"rate={self.rate}" if self._times is None else f"times={list(self._times.shape)}"
+        mask = None if self.mask is None else list(self.mask.shape)
+        return f"Stream(features={list(self.features.shape)}, {clock}, mask={mask})"
+
+    def _check(self, name: str) -> None:
+        check_tensor(f"features of {name}", self.features, "[B, L, C]")
+        batch, length, _ = self.features.shape
+        device = self.features.device
+        check_mask(f"mask of {name}", self.mask, batch, length, device)
+        if self._times is not None:
+            if self.rate is not None or isinstance(self.start, Tensor) or self.start != 0:
+                raise ValueError(f"{name} has times and also a rate or a start; give times alone, or rate and start")
+            check_times(f"times of {name}", self._times, batch, length, device)
+            return
+        if self.rate is None:
+            raise ValueError(f"{name} has no clock; give times, or a rate in tokens per unit of time")
+        check_positive(f"rate of {name}", self.rate)
+        if isinstance(self.start, Tensor):
+            check_shape(f"start of {name}", self.start, (batch,), ())
+            check_device(f"start of {name}", self.start, device, clock_device(device))
+            if self.start.dtype in HALF:
+                raise ValueError(f"start of {name} is {self.start.dtype}, too coarse for a time; pass float64")
+        elif not isinstance(self.start, Real) or not -math.inf < self.start < math.inf:
+            raise ValueError(f"start of {name} must be a finite number or a tensor [B], got {self.start!r}")
+
+    def _stamps(self, name: str) -> Stamps:
+        times = self.times
+        narrow_start = isinstance(self.start, Tensor) and self.start.dtype == torch.float32
+        return Stamps(f"times of {name}", times, self.mask, torch.float32 if narrow_start else times.dtype)
+
+
+def given_streams(streams: Mapping[str, Stream | None]) -> dict[str, Stream]:
+    """Check a mapping of streams that belong to one batch, and leave out those that are None."""
+    if not isinstance(streams, Mapping):
+        raise TypeError(f"streams must be a dict of names to Stream objects, got {type(streams).__name__}")
+    given = {name: stream for name, stream in streams.items() if stream is not None}
+    for name, stream in given.items():
+        if not isinstance(stream, Stream):
+            raise TypeError(
+                f'stream "{name}" must be a Stream, got {type(stream).__name__}; '
+                "wrap features as Stream(features, times) or Stream(features, rate=...)"
+            )
+        stream._check(f'stream "{name}"')
+        first_name, first = next(iter(given.items()))
+        if stream.features.shape[0] != first.features.shape[0]:
+            raise ValueError(
+                f'stream "{name}" has a batch of {stream.features.shape[0]}, '
+                f'but stream "{first_name}" has {first.features.shape[0]}'
+            )
+        check_device(f'stream "{name}"', stream.features, first.features.device)
+    return given
