@@ -1,5 +1,6 @@
 """ROAM-ASD: three encoders, joint fusion, skip paths and a head."""
 
+import copy
 import os
 from collections.abc import Collection, Mapping
 from contextlib import nullcontext
@@ -120,11 +121,15 @@ class ROAMASD(nn.Module):
 
     @torch.no_grad()
     def predict(self, **inputs: Any) -> Tensor:
-        """Return probabilities ``[B, T]`` for the arguments of :meth:`forward`, moved to the model's device."""
+        """Return speaking probabilities ``[B, T]``, with zeros in padded frames.
+
+        The arguments are those of :meth:`forward`, and are moved to the model's device.
+        """
         if self.training:
             raise RuntimeError("the model is in training mode, which drops streams at random; call .eval() first")
-        device = self.calibration.device
-        return self.probabilities(self(**{k: v.to(device) if isinstance(v, Tensor) else v for k, v in inputs.items()}))
+        inputs = {k: v.to(self.calibration.device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
+        speaking = self.probabilities(self(**inputs))
+        return zero_absent(speaking, full_mask("frame_mask", inputs.get("frame_mask"), speaking))
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Turn logits ``[..., 2]`` into calibrated speaking probabilities. Uncalibrated, this is their softmax."""
@@ -167,7 +172,7 @@ class ROAMASD(nn.Module):
             check_frames(name, cast(Encoder, self.encoders[name]).reads, frames, times)
             mask = full_mask(f"{name}_mask", mask, times) & frame_mask
             if self.training:
-                mask = self.modality_dropout({name: Stream(times[..., None], times, mask=mask)})[name].mask
+                mask = self.modality_dropout({name: Stream(times[..., None], times, mask=mask)})[name].present
             if (features := self._run_encoder(name, frames, mask, mask)) is not None:
                 streams[name] = Stream(features, times, mask=mask)
         return streams
@@ -211,16 +216,22 @@ class ROAMASD(nn.Module):
         return zero_absent(logits, frame_mask)
 
     def _project(self, name: str, stream: Stream) -> Stream:
-        mask = full_mask(f"the mask of {name}", stream.mask, stream.features)
-        return Stream(self.projections[name](zero_absent(stream.features, mask)), stream.times, mask=mask)
+        projected = copy.copy(stream)
+        projected.mask = stream.present
+        projected.features = self.projections[name](zero_absent(stream.features, stream.present))
+        return projected
 
     def _skips(self, tokens: Mapping[str, Stream], times: Tensor, fused: Tensor) -> list[Tensor]:
         skips = []
         for index, name in enumerate(self._streams):
             skip = fused.new_zeros(()) if self.absent_skips is None else self.absent_skips[index]
             if name in tokens:
-                stream = resample(tokens[name], times) if name == "audio" else tokens[name]
-                skip = stream.features.where(full_mask(name, stream.mask, fused)[..., None], skip)
+                stream = tokens[name]
+                if name == "audio":
+                    # Under two steps, so that not even one absent token is bridged.
+                    step = cast(Encoder, self.encoders[name]).hop / SAMPLE_RATE
+                    stream = resample(stream, times, max_gap=1.9 * step)
+                skip = stream.features.where(stream.present[..., None], skip)
             skips.append(skip.expand_as(fused))
         return skips
 
@@ -318,5 +329,8 @@ def _audio_per_clip(audio: Stream, index: Tensor | None, clips: int) -> Stream:
         index = torch.zeros(clips, dtype=torch.long, device=audio.features.device)
     if index.shape != (clips,):
         raise ValueError(f"audio_index is {list(index.shape)}; it must be [{clips}], a row of waveform for each clip")
-    mask = full_mask("audio_mask", audio.mask, audio.features)
-    return Stream(audio.features[index], audio.times.expand(rows, length)[index], mask=mask[index])
+    features, mask = audio.features[index], audio.present[index]
+    if audio.rate is None or isinstance(audio.start, Tensor):
+        return Stream(features, audio.times.expand(rows, length)[index], mask=mask)
+    # In this form the fusion notices a start that was left at 0 while the frames lie far away.
+    return Stream(features, rate=audio.rate, start=audio.start, mask=mask)

@@ -1,0 +1,168 @@
+import json
+from pathlib import Path
+
+import pytest
+import torch
+from safetensors.torch import load_file, save_file
+from tiny import WHISPER, random_clip, tiny_config, tiny_model
+
+from mmfuse_asd import ROAMASD, InputError
+from mmfuse_asd.model import collate, storage
+
+
+def predict(model):
+    return model.predict(**collate([random_clip(), random_clip(5, seed=1)], model.config))
+
+
+@pytest.fixture
+def trained(whisper_folder, mouth_file, monkeypatch):
+    """A model with frozen encoders from files, named by relative paths, after some training."""
+    monkeypatch.chdir(mouth_file.parent)
+    config = tiny_config(audio="whisper", audio_model="whisper", mouth_weights="vsr.pth", mouth_lora_rank=2, window=6)
+    model = ROAMASD(config.override(modality_dropout=None))
+    model(**collate([random_clip()], config)).square().sum().backward()
+    torch.optim.Adam(model.parameters(), 0.01).step()
+    model.calibration.copy_(torch.tensor([1.5, -0.25]))
+    monkeypatch.undo()
+    return model.eval()
+
+
+def test_a_model_round_trips_exactly_without_its_frozen_weights(trained, tmp_path):
+    trained.save_pretrained(tmp_path / "model")
+    loaded = ROAMASD.from_pretrained(tmp_path / "model")
+    assert loaded.config == trained.config and loaded.config.preprocessing.window == 6
+    torch.testing.assert_close(loaded.state_dict(), trained.state_dict(), atol=0, rtol=0)
+    assert torch.equal(predict(loaded), predict(trained))
+    names = load_file(tmp_path / "model/model.safetensors")
+    kept = [name for name in names if name.startswith(("encoders.audio.", "encoders.mouth."))]
+    assert len(kept) == 8 and all("lora_" in name for name in kept)
+
+
+def test_bfloat16_changes_nothing_that_is_saved(trained, tmp_path):
+    trained.save_pretrained(tmp_path / "before")
+    trained.use_bfloat16().save_pretrained(tmp_path / "after")
+    assert trained.encoders["audio"].whisper.conv1.weight.dtype == torch.bfloat16
+    for name in ("config.json", "model.safetensors"):
+        assert (tmp_path / "after" / name).read_bytes() == (tmp_path / "before" / name).read_bytes()
+
+
+def test_frozen_weights_that_have_no_source_are_saved(tmp_path):
+    model = tiny_model(audio=WHISPER)
+    model.save_pretrained(tmp_path)
+    assert torch.equal(predict(ROAMASD.from_pretrained(tmp_path)), predict(model))
+
+
+@pytest.mark.parametrize("frozen_again", [False, True])
+def test_freezing_or_thawing_by_hand_loses_no_weights(frozen_again, trained, tmp_path):
+    trained.encoders["face"].requires_grad_(False)
+    trained.encoders["audio"].whisper.layer_norm.requires_grad_(not frozen_again).bias.data += 0.5
+    trained.encoders["mouth"].requires_grad_(not frozen_again)
+    trained.save_pretrained(tmp_path / "model")
+    loaded = ROAMASD.from_pretrained(tmp_path / "model")
+    torch.testing.assert_close(loaded.state_dict(), trained.state_dict(), atol=0, rtol=0)
+
+
+def test_moved_frozen_weights_can_be_pointed_to(trained, mouth_file, tmp_path):
+    trained.save_pretrained(tmp_path / "model")
+    moved = mouth_file.rename(tmp_path / "moved.pth")
+    with pytest.raises(InputError, match=r"vsr\.pth is missing: set mouth_weights"):
+        ROAMASD.from_pretrained(tmp_path / "model")
+    assert torch.equal(predict(ROAMASD.from_pretrained(tmp_path / "model", mouth_weights=moved)), predict(trained))
+
+
+def test_other_mouth_weights_are_refused(trained, mouth_state, mouth_file, tmp_path):
+    trained.save_pretrained(tmp_path / "model")
+    torch.save(mouth_state | {"proj_encoder.bias": torch.zeros(16)}, mouth_file)
+    with pytest.raises(InputError, match=r"other frozen mouth weights than those of .*vsr\.pth"):
+        ROAMASD.from_pretrained(tmp_path / "model")
+
+
+def test_another_whisper_of_the_same_size_is_refused(trained, whisper_folder, tmp_path):
+    trained.save_pretrained(tmp_path / "model")
+    state = load_file(whisper_folder / "model.safetensors")
+    save_file({name: value * 1.01 for name, value in state.items()}, tmp_path / "other")
+    (tmp_path / "other").replace(whisper_folder / "model.safetensors")
+    with pytest.raises(InputError, match="other frozen audio weights"):
+        ROAMASD.from_pretrained(tmp_path / "model")
+
+
+def halve(path):
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+
+
+def edit(path, change):
+    record = json.loads(path.read_text())
+    change(record)
+    path.write_text(json.dumps(record))
+
+
+@pytest.mark.parametrize(
+    ("file", "damage", "message"),
+    [
+        ("config.json", Path.unlink, "config.json is missing"),
+        ("config.json", halve, "config.json is truncated"),
+        ("config.json", lambda path: path.write_text("[]"), "not the config of a ROAMASD model"),
+        ("config.json", lambda path: edit(path, lambda r: r.update(format=2)), "format 2.*upgrade"),
+        ("config.json", lambda path: edit(path, lambda r: r.pop("frozen")), "lacks its 'frozen'"),
+        ("config.json", lambda path: edit(path, lambda r: r["model"].update(size=1)), "config.json: unknown.*size"),
+        ("config.json", lambda path: edit(path, lambda r: r["model"].update(depth=2)), "does not fit.*missing"),
+        ("config.json", lambda path: edit(path, lambda r: r["model"].update(face=None)), "unexpected"),
+        ("config.json", lambda path: edit(path, lambda r: r["model"].update(dim=32)), "of another shape"),
+        ("model.safetensors", Path.unlink, "model.safetensors is missing"),
+        ("model.safetensors", halve, "model.safetensors is truncated"),
+    ],
+)
+def test_a_damaged_folder_is_named(file, damage, message, tmp_path):
+    tiny_model().save_pretrained(tmp_path)
+    damage(tmp_path / file)
+    with pytest.raises(InputError, match=message):
+        ROAMASD.from_pretrained(tmp_path)
+
+
+@pytest.mark.parametrize(
+    ("source", "message"),
+    [("paper", "no trained weights"), ("smal", "neither a folder nor a Hub id"), (__file__, "is a file")],
+)
+def test_a_source_that_is_no_model_is_named(source, message):
+    with pytest.raises(InputError, match=message):
+        ROAMASD.from_pretrained(source)
+
+
+def test_a_hub_id_is_downloaded(monkeypatch, tmp_path):
+    model = tiny_model()
+    model.save_pretrained(tmp_path)
+    monkeypatch.setattr("huggingface_hub.snapshot_download", lambda name, **_: {"owner/model": str(tmp_path)}[name])
+    assert torch.equal(predict(ROAMASD.from_pretrained("owner/model")), predict(model))
+
+
+def test_small_is_found_in_the_package_and_is_never_random_by_default(monkeypatch, tmp_path):
+    monkeypatch.setattr(storage, "SHIPPED", tmp_path)
+    for load in (ROAMASD.from_preset, ROAMASD.from_pretrained):
+        with pytest.raises(InputError, match="lacks the weights of the small model"):
+            load("small")
+    model = tiny_model()
+    model.save_pretrained(tmp_path / "small")
+    for load in (ROAMASD.from_preset, ROAMASD.from_pretrained):
+        assert torch.equal(predict(load("small")), predict(model))
+
+
+def test_saving_replaces_an_earlier_model_and_nothing_else(tmp_path, whisper_folder):
+    (tmp_path / "notes.txt").write_text("mine")
+    tiny_model().save_pretrained(tmp_path)
+    tiny_model(seed=1).save_pretrained(tmp_path)
+    assert torch.equal(predict(ROAMASD.from_pretrained(tmp_path)), predict(tiny_model(seed=1)))
+    assert (tmp_path / "notes.txt").read_text() == "mine"
+    with pytest.raises(InputError, match="will not overwrite"):
+        tiny_model().save_pretrained(whisper_folder)
+
+
+def test_a_failed_save_leaves_the_earlier_model(monkeypatch, tmp_path):
+    def full_disk(*_, **__):
+        raise OSError("No space left on device")
+
+    tiny_model().save_pretrained(tmp_path)
+    monkeypatch.setattr(Path, "write_text", full_disk)
+    with pytest.raises(OSError, match="No space"):
+        tiny_model(seed=1, depth=2).save_pretrained(tmp_path)
+    assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
+    assert torch.equal(predict(ROAMASD.from_pretrained(tmp_path)), predict(tiny_model()))
