@@ -13,6 +13,9 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 app.command()(detect.detect)
 app.command()(data.prepare)
+app.command()(data.evaluate)
+app.command()(data.robustness)
+app.command()(data.score)
 
 
 @app.callback()

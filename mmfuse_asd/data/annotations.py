@@ -59,9 +59,7 @@ class SpanLabels:
             meant = [(start <= times) & (times < end) & _holds(boxes, x, y) for times, boxes in faces]
             moments = np.concatenate([times[rows] for (times, _), rows in zip(faces, meant, strict=True)])
             if label == 1 and len(np.unique(moments)) < len(moments):
-                raise InputError(
-                    f"line {line} fits several faces; give an x and y inside the speaking one alone"
-                )
+                raise InputError(f"line {line} fits several faces; give an x and y inside the speaking one alone")
             # Otherwise a point that just misses the speaker would leave that face labelled as not speaking.
             if not len(moments) and not np.isnan(x) and any(((start <= t) & (t < end)).any() for t, _ in faces):
                 raise InputError(f"line {line} points at no face (x = {x}, y = {y})")

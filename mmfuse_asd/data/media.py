@@ -12,10 +12,10 @@ import numpy as np
 
 from mmfuse_asd.data.annotations import Boxes, VideoLabels
 from mmfuse_asd.errors import InputError
+from mmfuse_asd.outputs import VIDEO_SUFFIXES
 from mmfuse_asd.preprocessing import Preprocessing
 from mmfuse_asd.video import FaceReader, FaceTrack, clip_from_images, read_audio
 
-_SUFFIXES = {".avi", ".flv", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg", ".mpg", ".mts", ".ts", ".webm", ".wmv"}
 _WHOLE_IMAGE = np.array([0.0, 0.0, 1.0, 1.0])
 # An image is named by its time to two decimals.
 _NAME_ROUNDING = 0.0051
@@ -107,7 +107,7 @@ class MediaFinder:
         """The files that each path under the root stands for, and then each bare name."""
         paths, bare = defaultdict(list), defaultdict(list)
         for folder, _, names in os.walk(self._root, followlinks=True):
-            for file in sorted(Path(folder, name) for name in names if Path(name).suffix.lower() in _SUFFIXES):
+            for file in sorted(Path(folder, name) for name in names if Path(name).suffix.lower() in VIDEO_SUFFIXES):
                 relative = file.relative_to(self._root)
                 paths[relative.as_posix()].append(file)
                 paths[relative.with_suffix("").as_posix()].append(file)

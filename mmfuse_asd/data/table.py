@@ -129,7 +129,8 @@ class Table:
 
     def text(self, name: str) -> np.ndarray:
         """Return a column of names, none of them empty."""
-        values = self._map(name, str.strip)
+        # An apostrophe before a formula's first character only keeps spreadsheets from running it.
+        values = self._map(name, lambda cell: re.sub(r"^'(?=\s*[=+@-])", "", cell.strip()))
         self.reject(values == "", f"{name} is empty")
         return values
 

@@ -16,6 +16,7 @@ from mmfuse_asd.data.store import (
     StoredTrack,
     StoredVideo,
     frame_dtype,
+    nearest,
     read_header,
     read_record,
     video_folder,

@@ -54,7 +54,9 @@ def test_bad_asw_files_are_named(tmp_path, text, cause):
 
 
 def face(left, times=(0, 1, 2, 3, 4)):
-    return SimpleNamespace(row_times=np.array(times, float), row_boxes=np.tile([left, 0, left + 0.4, 1], (len(times), 1)))
+    return SimpleNamespace(
+        row_times=np.array(times, float), row_boxes=np.tile([left, 0, left + 0.4, 1], (len(times), 1))
+    )
 
 
 def label(tmp_path, rows, faces):

@@ -41,7 +41,9 @@ SAVED_AS = {
     "letter case": HEADER.title().replace("_", " ") + ROWS.replace("SPEAKING", "speaking").replace("NOT_", "Not "),
     "spaces": (HEADER + ROWS).replace(",", " , "),
     "aliases": ROWS.replace("G_AUDIBLE", "G_AND_AUDIBLE").replace("G_NOT_AUDIBLE", "G_BUT_NOT_AUDIBLE"),
-    "label ids": ROWS.replace("SPEAKING_AUDIBLE", "1").replace("NOT_SPEAKING", "0").replace("SPEAKING_NOT_AUDIBLE", "2"),
+    "label ids": ROWS.replace("SPEAKING_AUDIBLE", "1")
+    .replace("NOT_SPEAKING", "0")
+    .replace("SPEAKING_NOT_AUDIBLE", "2"),
     "unitalk": ROWS.replace("\n", ",0,x_0\n"),
     "talknet": HEADER.replace("\n", ",label_id,instance_id\n") + ROWS.replace("\n", ",0,x_0\n"),
     "column order": each_cell(HEADER + ROWS, reversed),

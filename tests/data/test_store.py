@@ -126,4 +126,8 @@ def test_a_store_of_format_1_still_opens():
     assert clip.face.tolist() == [[[0, 1], [2, 3]], [[4, 5], [6, 7]]]
     assert (clip.mouth[:, 87, 0].tolist(), clip.mouth_seen.tolist()) == ([9, 0], [True, False])
     assert clip.landmarks.ravel().tolist() == list(range(2 * 66 * 3))
-    assert (clip.audio_start, clip.audio.tolist(), clip.audio_seen.tolist()) == (1.01, [0.5, 0, -1], [True, False, True])
+    assert (clip.audio_start, clip.audio.tolist(), clip.audio_seen.tolist()) == (
+        1.01,
+        [0.5, 0, -1],
+        [True, False, True],
+    )

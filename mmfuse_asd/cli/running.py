@@ -1,0 +1,51 @@
+"""What long commands share: a progress bar, and their place among torchrun's ranks."""
+
+import os
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from datetime import timedelta
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+from mmfuse_asd.cli.messages import printable
+
+
+def place() -> tuple[int, int]:
+    """Return this process's rank and the number of ranks. Variables that a cluster set for others do not count."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return 0, 1
+    return int(os.environ["RANK"]), int(os.environ["WORLD_SIZE"])
+
+
+@contextmanager
+def ranks_together() -> Iterator[None]:
+    """Under torchrun, form a process group and leave it together: torchrun kills every rank once one exits badly."""
+    if place()[1] == 1:
+        yield
+        return
+    from torch import distributed
+
+    distributed.init_process_group("gloo", timeout=timedelta(days=7))
+    yield
+    distributed.barrier()
+    distributed.destroy_process_group()
+
+
+def own_device(device: str | None) -> str | None:
+    """Return the device asked for, or else this rank's GPU if there is one."""
+    import torch
+
+    if device is None and torch.cuda.is_available():
+        return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
+    return device
+
+
+@contextmanager
+def progress_bar(label: str) -> Iterator[Callable[[float, float | None], None]]:
+    """Yield a function of the work done and the total, which draws a bar on the first rank's terminal."""
+    console = Console(stderr=True)
+    columns = TextColumn("{task.description}", markup=False), BarColumn(), TaskProgressColumn(), TimeRemainingColumn()
+    with Progress(*columns, console=console, transient=True, disable=place()[0] > 0 or not console.is_terminal) as bar:
+        task = bar.add_task(printable(label), total=None)
+        yield lambda done, total: bar.update(task, completed=done, total=total)
