@@ -14,18 +14,23 @@ from mmfuse.timeline import Timeline, Window, visible_spans
 def prepare(
     queries: Timeline, keys: Timeline, slopes: Tensor, window: Window | None, scale: float
 ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    key_side = _side(keys)
-    query_side = key_side if queries is keys else _side(queries)
-    near = None if queries is keys else torch.searchsorted(keys.times, queries.times)
-    spans = visible_spans(queries, keys, window)
+    clocks = clock_arguments(queries, keys, window)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         if q.dtype == torch.bfloat16 and q.device.type == "cpu":  # Triton's interpreter cannot compute in bfloat16
             return attend(q.float(), k.float(), v.float()).bfloat16()
-        out: Tensor = _attention(q, k, v, slopes, *query_side, *key_side, near, spans, scale)[0]
+        out: Tensor = _attention(q, k, v, slopes, *clocks, scale)[0]
         return out
 
     return attend
+
+
+def clock_arguments(queries: Timeline, keys: Timeline, window: Window | None) -> tuple[Tensor | None, ...]:
+    """Return both timelines, the first key at or after each query, and the keys in each query's window."""
+    key_side, spans = _side(keys), visible_spans(queries, keys, window)
+    if queries is keys:
+        return *key_side, *key_side, None, spans
+    return *_side(queries), *key_side, torch.searchsorted(keys.times, queries.times), spans
 
 
 def _side(timeline: Timeline) -> tuple[Tensor | None, ...]:
