@@ -15,6 +15,7 @@ import cv2
 
 from mmfuse_asd.data.annotations import VideoLabels, read_annotations
 from mmfuse_asd.data.media import Media, MediaFinder
+from mmfuse_asd.data.store import StoredVideo
 from mmfuse_asd.data.writer import VideoWriter, start_store
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.preprocessing import Preprocessing
@@ -63,7 +64,7 @@ class _Job:
             if self.media is not None:
                 source = self.source(self.media)
                 writer.write_media(self.media.tracks(writer.preprocessing, self.labels.boxes), source)
-                notes = self.media.notes
+                notes = self.media.notes + _mouth_notes(writer.stored())
             if writer.status() != {"annotations": digest, "problem": None, "notes": notes}:
                 tracks = writer.stored().tracks()
                 writer.write_labels(tracks, self.labels.label(tracks))
@@ -143,6 +144,12 @@ def _run(jobs: list[_Job], finder: MediaFinder, workers: int) -> Iterator[str]:
             yield from (future.result() for future in as_completed([pool.submit(job.run) for job in decoding]))
         except BrokenProcessPool as error:
             raise InputError("a worker was killed, probably for lack of memory; rerun with fewer workers") from error
+
+
+def _mouth_notes(video: StoredVideo) -> list[str]:
+    """Boxes that seldom hold a mouth may belong to another cut of the video."""
+    seen = [video.frames[name].mean() for name in video.preprocessing.inputs if name != "face"]
+    return [f"no view of a mouth in {1 - seen[0]:.0%} of the frames"] if seen and seen[0] < 0.5 else []
 
 
 def _start_worker(lifeline: Connection) -> None:
