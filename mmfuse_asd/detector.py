@@ -43,8 +43,15 @@ class SpeakerDetector:
     def from_pretrained(
         cls, source: str | os.PathLike[str] = "small", *, device: str | torch.device | None = None
     ) -> Self:
-        """Load ``"small"``, a folder written by ``save_pretrained``, or the Hub id of one."""
-        return cls(ROAMASD.from_pretrained(source), device=device)
+        """Load ``"small"``, a folder written by ``save_pretrained``, or the Hub id of one.
+
+        On GPUs since Ampere, the encoders run in bfloat16.
+        """
+        detector = cls(ROAMASD.from_pretrained(source), device=device)
+        weights = detector.model.calibration
+        if weights.is_cuda and torch.cuda.get_device_capability(weights.device) >= (8, 0):
+            detector.model.use_bfloat16()
+        return detector
 
     def __call__(
         self,

@@ -27,7 +27,10 @@ VIDEO_SUFFIXES = (
 
 
 def find_videos(paths: Iterable[Path]) -> list[Path]:
-    """Return each file once. A folder stands for the videos anywhere in it, less hidden ones and our own outputs."""
+    """Return each file once. A folder stands for the videos anywhere in it, less hidden ones and our own outputs.
+
+    A folder without any stays in the list, to be reported in its turn.
+    """
     videos: dict[Path, Path] = {}
     for path in paths:
         found = [path]
@@ -40,9 +43,7 @@ def find_videos(paths: Iterable[Path]) -> list[Path]:
                 and not file.is_dir()
                 and not _is_output(file)
             )
-            if not found:
-                raise InputError(f"{path}: the folder holds no video (such as .mp4, .mov, .mkv or .webm)")
-        for file in found:
+        for file in found or [path]:
             videos.setdefault(_place(file), file)
     return list(videos.values())
 
@@ -88,15 +89,19 @@ class Outputs:
 
     def path(self, kind: str) -> Path:
         """Return where an output goes. It steps aside for a file that is not ours, such as the video itself."""
-        paths = [self._folder / f"{self._name}{mark}.{kind}" for mark in ("", ".speakers")]
-        ours = [path for path in paths if path.name in self._files and path.resolve() not in self._inputs]
-        if not (usable := ours or [path for path in paths if not os.path.lexists(path)]):
+        paths = self._choices(kind)
+        if not (usable := self._own(kind) or [path for path in paths if not os.path.lexists(path)]):
             raise InputError(f"{self._video}: {paths[0]} and {paths[1]} are other files; choose another --out")
         return usable[0]
 
+    def _choices(self, kind: str) -> list[Path]:
+        return [self._folder / f"{self._name}{mark}.{kind}" for mark in ("", ".speakers")]
+
+    def _own(self, kind: str) -> list[Path]:
+        return [path for path in self._choices(kind) if path.name in self._files and path.resolve() not in self._inputs]
+
     def is_finished(self, kind: str) -> bool:
-        path = self.path(kind)
-        return path.is_file() and self._files[path.name] == self._entry(path)
+        return any(path.is_file() and self._files[path.name] == self._entry(path) for path in self._own(kind))
 
     def write(self, result: Result, kind: str) -> Path | None:
         """Write one output. If an earlier one was edited since, keep that under another name and return the name."""

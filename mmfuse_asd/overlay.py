@@ -12,11 +12,11 @@ import numpy as np
 from mmfuse_asd.results import THRESHOLD, Result
 from mmfuse_asd.video.audio import Audio
 from mmfuse_asd.video.background import run_ahead
-from mmfuse_asd.video.frames import WORKING_SIDE, Video
+from mmfuse_asd.video.frames import Video
 from mmfuse_asd.video.picture import split_planes
 
 GREEN, RED = (128, 66, 49), (90, 98, 221)  # as Y, U, V
-SAMPLE_RATE = 48_000
+MAX_SIDE, SAMPLE_RATE = 1920, 48_000
 TICK = Fraction(1, 90_000)
 # Given boxes carry rounded timestamps, which may lie just after their frames.
 ROUNDING = 0.006
@@ -51,7 +51,7 @@ def write_overlay(result: Result, source: Path, path: Path) -> None:
                 audio.forget(heard)
 
         for picture in pictures:
-            shrink = min(1, WORKING_SIDE / max(picture.size))
+            shrink = min(1, MAX_SIDE / max(picture.size))
             width, height = (max(2, round(side * shrink / 2) * 2) for side in picture.size)
             if not stream.codec_context.is_open:
                 stream.width, stream.height = width, height

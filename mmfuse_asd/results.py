@@ -74,7 +74,7 @@ class Result:
         video: The video's file name.
         duration: The time in seconds at which its last frame ends.
         notes: What the video lacked, in words.
-        tracks: Its faces. None is a valid result.
+        tracks: Its faces in order of appearance. There may be none.
         given_tracks: Whether the boxes were given rather than found.
         source: Where the video is, for the MP4 and the PNG. It is not saved.
     """
@@ -89,12 +89,17 @@ class Result:
     def __repr__(self) -> str:
         return f"Result({self.video!r}, duration={self.duration}, {len(self.tracks)} tracks, notes={self.notes})"
 
+    def longest_speakers(self, count: int) -> list[Track]:
+        """Return the tracks that speak longest, in order of appearance."""
+        ranked = sorted(range(len(self.tracks)), key=lambda index: -self.tracks[index].speaking_time)
+        return [self.tracks[index] for index in sorted(ranked[:count])]
+
     def summary(self) -> str:
         """Return a few lines on who spoke when."""
         faces = f"{len(self.tracks)} face track{'s' * (len(self.tracks) != 1)}" if self.tracks else "no faces"
         lines = [f"{self.video}: {self.duration:.1f} s, {faces}"]
-        longest = sorted(self.tracks, key=lambda track: -track.speaking_time)[:SUMMARY_TRACKS]
-        for track in sorted(longest, key=lambda track: track.times[0]):
+        longest = self.longest_speakers(SUMMARY_TRACKS)
+        for track in longest:
             turns = [f"{start:.1f}-{end:.1f}" for start, end in _joined(track.turns, SUMMARY_PAUSE)]
             listed = ", ".join(turns[:SUMMARY_TURNS]) + (", ..." if len(turns) > SUMMARY_TURNS else "")
             speech = f"speaks for {track.speaking_time:.1f} s: {listed}" if turns else "does not speak"
@@ -156,7 +161,9 @@ class Result:
             writer = csv.writer(file)
             for track in self.tracks:
                 # The official metric tells rows apart by time and entity_id alone, so an id includes its video's.
-                video_id, entity_id = map(_cell, (stem, track.id if self.given_tracks else f"{stem}:{track.id}"))
+                video_id, entity_id = map(
+                    spreadsheet_safe, (stem, track.id if self.given_tracks else f"{stem}:{track.id}")
+                )
                 for time, box, score in zip(track.times, track.boxes, track.speaking, strict=True):
                     writer.writerow([video_id, float(time), *box.tolist(), "SPEAKING_AUDIBLE", entity_id, float(score)])
 
@@ -202,6 +209,6 @@ def _joined(spans: list[tuple[float, float]], pause: float) -> list[tuple[float,
     return joined
 
 
-def _cell(text: str) -> str:
+def spreadsheet_safe(text: str) -> str:
     """Keep a spreadsheet from running text as a formula. Many of AVA's ids start with a harmless minus."""
     return f"'{text}" if re.match(r"\s*[=+@-]", text) and not re.fullmatch(r"-[\w:.-]*", text) else text

@@ -22,7 +22,7 @@ def score_clips(model: ROAMASD, clips: Sequence[Clip]) -> list[np.ndarray]:
     rule = model.config.preprocessing
     places = [(index, window) for index, clip in enumerate(clips) for window in rule.windows(clip.times)]
     places.sort(key=lambda place: place[1].cell)
-    windows = [_in_cell(clips[index].frames(window.frames), window.cell, rule) for index, window in places]
+    windows = [cut_to_cell(clips[index].frames(window.frames), window.cell, rule) for index, window in places]
     scores: list[dict[int, np.ndarray]] = [{} for _ in clips]
     for (index, window), probabilities in zip(places, _predict(model, windows), strict=True):
         scores[index][window.cell] = probabilities
@@ -90,12 +90,13 @@ class StreamScorer:
                 heard = replace(
                     clip.frames(frames), audio=sound.audio, audio_seen=sound.audio_seen, audio_start=sound.audio_start
                 )
-                windows[name] = _in_cell(heard, cell, rule)
+                windows[name] = cut_to_cell(heard, cell, rule)
         for name, probabilities in zip(windows, _predict(self._model, list(windows.values())), strict=True):
             tracks[name].scores[cell] = probabilities
 
 
-def _in_cell(clip: Clip, cell: int, rule: Preprocessing) -> Clip:
+def cut_to_cell(clip: Clip, cell: int, rule: Preprocessing) -> Clip:
+    """Return the frames of one window with the audio that the model hears for them."""
     start, end = rule.cell_span(cell)
     if rule.audio_span == "track":
         start, end = clip.span[0], min(end, clip.span[1])

@@ -17,8 +17,7 @@ MAX_ROWS, MAX_LABEL = 500, 24
 
 def write_timeline(result: Result, source: Path, path: Path) -> None:
     """Draw a row for each track: grey where the face is seen, green where it speaks, and its probability."""
-    tracks = sorted(result.tracks, key=lambda track: -track.speaking_time)[:MAX_ROWS]
-    tracks.sort(key=lambda track: track.times[0])
+    tracks = result.longest_speakers(MAX_ROWS)
     title = result.video.encode(errors="replace").decode()
     if len(tracks) < len(result.tracks):
         title += f" (the {len(tracks)} of {len(result.tracks)} tracks that speak longest)"

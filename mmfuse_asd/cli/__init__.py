@@ -5,7 +5,7 @@ import sys
 
 import typer
 
-from mmfuse_asd.cli import data, detect
+from mmfuse_asd.cli import data, detect, train
 from mmfuse_asd.cli.messages import print_error
 from mmfuse_asd.errors import InputError
 
@@ -13,6 +13,7 @@ app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_
 
 app.command()(detect.detect)
 app.command()(data.prepare)
+app.command()(train.train)
 app.command()(data.evaluate)
 app.command()(data.robustness)
 app.command()(data.score)

@@ -8,7 +8,7 @@ import pandas as pd
 from mmfuse_asd.data.table import UNLABELLED, Table, files_in, plain_name
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.files import atomic
-from mmfuse_asd.results import _cell
+from mmfuse_asd.results import spreadsheet_safe
 
 BOX = ["entity_box_x1", "entity_box_y1", "entity_box_x2", "entity_box_y2"]
 COLUMNS = ["video_id", "frame_timestamp", *BOX, "label", "entity_id"]
@@ -85,7 +85,7 @@ def describe_row(rows: pd.DataFrame, position: int) -> str:
 
 def write_predictions(rows: pd.DataFrame, path: Path) -> None:
     """Write scored rows in the official form: no header, one label throughout, and every digit of the score."""
-    names = {name: rows[name].astype("category").map(_cell) for name in ("video_id", "entity_id")}
+    names = {name: rows[name].astype("category").map(spreadsheet_safe) for name in ("video_id", "entity_id")}
     with atomic(path) as new:
         rows.assign(label="SPEAKING_AUDIBLE", **names)[[*COLUMNS, "score"]].to_csv(new, header=False, index=False)
 

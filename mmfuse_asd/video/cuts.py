@@ -32,6 +32,7 @@ def mark_cuts(pictures: Iterable[Picture], blanks: list[list[float]]) -> Iterato
     for picture in pictures:
         thumbnail = cv2.cvtColor(picture.yuv(picture.whole(*THUMBNAIL), *THUMBNAIL), cv2.COLOR_YUV2BGR_I420)
         if not count:  # The detector judges a picture by its neighbours, so the first and the last are repeated.
+            picture.starts_shot = True
             for _ in range(delay):
                 is_cut(thumbnail)
         blank = bool(cv2.meanStdDev(thumbnail[1:-1, 1:-1])[1].max() < 1)

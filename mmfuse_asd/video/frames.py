@@ -12,11 +12,11 @@ from av.video.reformatter import ColorRange, VideoReformatter
 
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.video.container import decode, open_media, origin, seek
-from mmfuse_asd.video.picture import Picture
+from mmfuse_asd.video.picture import Picture, halved
 
 MAX_SIDE = 8192
-# Larger pictures are shrunk to this longer side as they are decoded, which bounds the memory of held frames.
-WORKING_SIDE = 1920
+# Larger pictures are halved to at most this side as they are decoded, which bounds the memory of held frames.
+WORKING_SIDE = 2560
 # FFmpeg offers to draw text files as video.
 _TEXT_CODECS = ("ansi", "bintext", "xbin", "idf")
 
@@ -48,7 +48,7 @@ class Video:
 
     def pictures(self, start: float = 0.0) -> Generator[Picture, None, None]:
         """Yield the frames in rising time. Those well before ``start`` may be skipped."""
-        reformatter, last, layout = VideoReformatter(), -math.inf, None
+        last, converter = -math.inf, None
         with open_media(self.path) as container:
             stream = self._stream(container)
             stream.thread_type = "AUTO"
@@ -58,9 +58,9 @@ class Video:
                 # Two frames with one timestamp are both kept.
                 time = last = max(round(time, 6), round(last + 1e-3, 6), 0.0)
                 self.end = time + 1 / self.rate
-                stored, size, to_stored = layout = layout or _layout(frame, float(stream.sample_aspect_ratio or 1))
-                yield Picture(time, _planes(frame, stored, reformatter), size, to_stored)
-        if layout is None and not start:
+                converter = converter or _Converter(frame, float(stream.sample_aspect_ratio or 1))
+                yield converter(time, frame)
+        if converter is None and not start:
             raise InputError(f"{self.path}: no frame of the video can be decoded")
 
     def _stream(self, container: InputContainer) -> av.VideoStream:
@@ -80,26 +80,32 @@ class Video:
             raise InputError(f"{self.path}: the picture is {width} x {height}; the limit is {MAX_SIDE} on each side")
 
 
-def _layout(frame: av.VideoFrame, pixel_aspect: float) -> tuple[tuple[int, int], tuple[int, int], np.ndarray]:
-    """Return the size at which frames are held, their upright size, and the matrix from upright to held pixels."""
-    shrink = min(1, WORKING_SIDE / max(frame.width, frame.height))
-    stored = max(1, round(frame.width * shrink)), max(1, round(frame.height * shrink))
-    turn = np.eye(2)
-    if (display := frame.side_data.get(SideData.DISPLAYMATRIX)) is not None:
-        matrix = np.frombuffer(bytes(display), np.int32).reshape(3, 3)[:2, :2].T.astype(float)
-        straight = np.eye(2) if abs(matrix[0, 0]) >= abs(matrix[0, 1]) else 1 - np.eye(2)
-        turn = np.where(matrix < 0, -straight, straight)
-    shown = np.array([max(1, round(frame.width * pixel_aspect)), frame.height])
-    to_upright = np.eye(3)
-    to_upright[:2, :2] = turn * shown / stored
-    to_upright[:2, 2] = -np.minimum(turn, 0) @ shown
-    width, height = (abs(turn) @ shown).astype(int).tolist()
-    return stored, (width, height), np.linalg.inv(to_upright)
+class _Converter:
+    """Turns frames into pictures that all have the size and orientation of the first."""
 
+    def __init__(self, first: av.VideoFrame, pixel_aspect: float) -> None:
+        self._reformatter = VideoReformatter()
+        self._coded = first.width, first.height
+        self._halvings = max(0, math.ceil(math.log2(max(self._coded) / WORKING_SIDE)))
+        turn = np.eye(2)
+        if (display := first.side_data.get(SideData.DISPLAYMATRIX)) is not None:
+            matrix = np.frombuffer(bytes(display), np.int32).reshape(3, 3)[:2, :2].T.astype(float)
+            straight = np.eye(2) if abs(matrix[0, 0]) >= abs(matrix[0, 1]) else 1 - np.eye(2)
+            turn = np.where(matrix < 0, -straight, straight)
+        shown = np.array([max(1, round(first.width * pixel_aspect)), first.height])
+        to_upright = np.eye(3)
+        to_upright[:2, :2] = turn * shown / self._coded * 2**self._halvings
+        to_upright[:2, 2] = -np.minimum(turn, 0) @ shown
+        width, height = (abs(turn) @ shown).astype(int).tolist()
+        self._size, self._to_stored = (width, height), np.linalg.inv(to_upright)
 
-def _planes(frame: av.VideoFrame, size: tuple[int, int], reformatter: VideoReformatter) -> list[np.ndarray]:
-    if frame.format.name != "yuv420p" or frame.color_range == ColorRange.JPEG or (frame.width, frame.height) != size:
-        frame = reformatter.reformat(
-            frame, *size, "yuv420p", src_color_range=frame.color_range, dst_color_range=ColorRange.MPEG
-        )
-    return [np.frombuffer(p, np.uint8).reshape(-1, p.line_size)[: p.height, : p.width] for p in frame.planes]
+    def __call__(self, time: float, frame: av.VideoFrame) -> Picture:
+        full_range = frame.color_range == ColorRange.JPEG
+        if frame.format.name != "yuv420p" or full_range or (frame.width, frame.height) != self._coded:
+            frame = self._reformatter.reformat(
+                frame, *self._coded, "yuv420p", src_color_range=frame.color_range, dst_color_range=ColorRange.MPEG
+            )
+        planes = [np.frombuffer(p, np.uint8).reshape(-1, p.line_size)[: p.height, : p.width] for p in frame.planes]
+        for _ in range(self._halvings):
+            planes = [halved(plane) for plane in planes]
+        return Picture(time, planes, self._size, self._to_stored)

@@ -1,8 +1,9 @@
 """MediaPipe's face detector and FaceMesh, run on LiteRT."""
 
 import math
-import threading
+import os
 from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 import cv2
@@ -16,11 +17,12 @@ SIDE = 192
 MIN_SCORE = 0.5
 # A scan passes on weaker hits too, because each gets a closer look.
 MIN_SCAN_SCORE, CLOSE_SCALE = 0.3, 4
-# The detector finds faces down to 5% of its view, so tiles of 30% reach 32 px in 1080p.
-TILE, MIN_TILE = 0.3, 320
+# The side of a tile for each longer side of the picture. The detector is reliable down to 7% of a tile, which is
+# 32 px in 1080p.
+TILE_SIDES = {640: 320, 1280: 400, 1920: 470, 8192: 2006}
 # Tiles overlap by the largest face that the view of the whole picture may miss.
-TILE_OVERLAP = 0.057
-# FaceMesh fails on faces of fewer pixels, so smaller hits are not looked at.
+TILE_OVERLAP = 0.055
+# FaceMesh fails on faces of fewer pixels, and the detector imagines them.
 MIN_HEIGHT = 14
 _ANCHORS = (np.stack(np.meshgrid(np.arange(48), np.arange(48)), -1).reshape(-1, 2) + 0.5) * 4
 
@@ -44,27 +46,46 @@ class Face(NamedTuple):
 
 
 class _Network:
-    def __init__(self, member: str, low: float) -> None:
-        self._interpreter = Interpreter(model_content=model_bytes(member), num_threads=1)
-        self._interpreter.allocate_tensors()
-        self._input = self._interpreter.tensor(self._interpreter.get_input_details()[0]["index"])
-        self._outputs = [output["index"] for output in self._interpreter.get_output_details()]
-        self._low = low
-        self._lock = threading.Lock()
+    """A model that any number of threads may call at once. Each call borrows an interpreter."""
+
+    def __init__(self, content: bytes, low: float) -> None:
+        self._content, self._low = content, low
+        self._idle = [self._interpreter()]
+
+    def _interpreter(self) -> tuple[Interpreter, int, list[int]]:
+        interpreter = Interpreter(model_content=self._content, num_threads=1)
+        interpreter.allocate_tensors()
+        outputs = [output["index"] for output in interpreter.get_output_details()]
+        return interpreter, interpreter.get_input_details()[0]["index"], outputs
 
     def __call__(self, picture: Picture, view: np.ndarray) -> list[np.ndarray]:
         rgb = picture.rgb(view, SIDE, SIDE)
-        with self._lock:
-            # Scales to [low, 1] straight into the network's input.
-            cv2.addWeighted(rgb, (1 - self._low) / 255, rgb, 0, self._low, self._input()[0], cv2.CV_32F)
-            self._interpreter.invoke()
-            return [self._interpreter.get_tensor(index) for index in self._outputs]
+        try:
+            borrowed = self._idle.pop()
+        except IndexError:
+            borrowed = self._interpreter()
+        interpreter, source, outputs = borrowed
+        # Scales to [low, 1] straight into the network's input.
+        cv2.addWeighted(rgb, (1 - self._low) / 255, rgb, 0, self._low, interpreter.tensor(source)()[0], cv2.CV_32F)
+        interpreter.invoke()
+        results = [interpreter.get_tensor(index) for index in outputs]
+        self._idle.append(borrowed)
+        return results
 
 
 @cache
 def networks() -> tuple[_Network, _Network]:
     """Return the detector and FaceMesh, loaded once per process."""
-    return _Network(DETECTOR, -1.0), _Network(MESH, 0.0)
+    # LiteRT announces its back end once on the process's stderr, and has no setting against that.
+    contents = model_bytes(DETECTOR), model_bytes(MESH)
+    stderr = os.dup(2)
+    try:
+        with Path(os.devnull).open("wb") as sink:
+            os.dup2(sink.fileno(), 2)
+        return _Network(contents[0], -1.0), _Network(contents[1], 0.0)
+    finally:
+        os.dup2(stderr, 2)
+        os.close(stderr)
 
 
 def overlap(a: np.ndarray, b: np.ndarray) -> float:
@@ -112,11 +133,11 @@ def detect(picture: Picture, region: np.ndarray, scale: float = 1.0, min_score: 
 
 
 def scan(picture: Picture, *, tiled: bool) -> list[Face]:
-    """Return what may be faces in the whole picture. Tiles find smaller ones, at about 13 times the cost."""
+    """Return what may be faces in the whole picture. Tiles find smaller ones, at up to 16 times the cost."""
     width, height = picture.size
     longer = max(width, height)
     faces = detect(picture, np.array([0, 0, width, height]))
-    tile = max(TILE * longer, MIN_TILE)
+    tile = float(np.interp(longer, list(TILE_SIDES), list(TILE_SIDES.values())))
     if tiled and tile < 0.8 * longer:
         xs, ys = (
             np.linspace(0, max(0, side - tile), 1 + max(0, math.ceil((side - tile) / (tile - TILE_OVERLAP * longer))))
@@ -148,7 +169,7 @@ def fit_mesh(picture: Picture, guess: Face) -> Face | None:
 
 
 def search(picture: Picture, box: np.ndarray) -> Face | None:
-    """Return the face that the detector sees at a box when it looks closely, with its points if FaceMesh sees it too."""
+    """Return the face that the detector sees at a box on a close look, with its points if FaceMesh sees it too."""
     found = max(detect(picture, box, CLOSE_SCALE, MIN_SCORE), key=lambda face: overlap(face.box, box), default=None)
     if found is None or not same_place(found.box, box):
         return None
@@ -157,9 +178,11 @@ def search(picture: Picture, box: np.ndarray) -> Face | None:
 
 
 def confirm(picture: Picture, candidate: Face) -> Face | None:
-    """Return the face behind a scan's hit, if there is one. Without FaceMesh, as in profile, that takes a high score."""
-    face = search(picture, candidate.box) if candidate.box[3] - candidate.box[1] >= MIN_HEIGHT else None
-    return face if face and face.score >= (0.7 if face.points is None else 0.6) else None
+    """Return the face behind a scan's hit, if any. Without FaceMesh, as in profile, that takes a high score."""
+    face = search(picture, candidate.box)
+    if face is None or face.box[3] - face.box[1] < MIN_HEIGHT:
+        return None
+    return face if face.score >= (0.7 if face.points is None else 0.6) else None
 
 
 def find_faces(rgb: np.ndarray) -> np.ndarray:

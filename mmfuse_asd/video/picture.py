@@ -19,9 +19,9 @@ class Picture:
     def __init__(self, time: float, planes: list[np.ndarray], size: tuple[int, int], to_stored: np.ndarray) -> None:
         self.time = time
         self.size = size
-        self.starts_shot = False
+        self.starts_shot = self.ends_shot = False
         self._to_stored = to_stored
-        self._pyramids = [[plane] for plane in planes]
+        self._pyramids = [{0: plane} for plane in planes]
 
     @classmethod
     def from_rgb(cls, rgb: np.ndarray, time: float = 0.0) -> "Picture":
@@ -59,17 +59,21 @@ class Picture:
             x, y = x / 2, y / 2
         # Bilinear sampling aliases when it shrinks by 2 or more, so start from a copy halved often enough.
         pyramid, level, step = self._pyramids[index], 0, math.sqrt(abs(a * d - b * c))
-        while step >= 2 * 2**level and min(pyramid[level].shape) >= 2:
+        while step >= 2 * 2**level and min(pyramid[level].shape) > 1:
             level += 1
-            if level == len(pyramid):
-                rows, columns = (side // 2 for side in pyramid[-1].shape)
-                even = pyramid[-1][: 2 * rows, : 2 * columns]
-                pyramid.append(cv2.resize(even, (columns, rows), interpolation=cv2.INTER_AREA))
+            if level not in pyramid:
+                pyramid[level] = halved(pyramid[level - 1])
         k = 0.5**level
         # OpenCV puts whole coordinates at the centres of pixels.
         matrix = np.array([[a * k, b * k, (x + (a + b) / 2) * k - 0.5], [c * k, d * k, (y + (c + d) / 2) * k - 0.5]])
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         cv2.warpAffine(pyramid[level], matrix, out.shape[::-1], out, flags, cv2.BORDER_CONSTANT, (_BLACK[index],))
+
+
+def halved(plane: np.ndarray) -> np.ndarray:
+    """Average blocks of 2 x 2, which OpenCV does far faster than it or FFmpeg scales by any other factor."""
+    rows, columns = (max(1, side // 2) for side in plane.shape)
+    return cv2.resize(plane[: 2 * rows, : 2 * columns], (columns, rows), interpolation=cv2.INTER_AREA)
 
 
 def split_planes(packed: np.ndarray) -> list[np.ndarray]:

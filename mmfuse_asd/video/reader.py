@@ -3,7 +3,7 @@
 import math
 import os
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from contextlib import closing
+from contextlib import ExitStack, closing
 from itertools import chain, count, pairwise, takewhile
 from pathlib import Path
 from typing import NamedTuple
@@ -18,7 +18,7 @@ from mmfuse_asd.video.background import run_ahead
 from mmfuse_asd.video.cuts import mark_cuts
 from mmfuse_asd.video.frames import Video
 from mmfuse_asd.video.picture import Picture
-from mmfuse_asd.video.tracking import Boxes, BoxFollower, FaceFinder
+from mmfuse_asd.video.tracking import Boxes, BoxFollower, FaceFinder, Frame, scanned
 from mmfuse_asd.video.tracks import EPSILON, MAX_GAP, SMOOTHING, FaceTrack, Resampler, Sightings
 
 # A frame is settled once no later one can change its crops. That is done for half a second at a time.
@@ -85,26 +85,33 @@ class FaceReader:
 
     def stretches(self) -> Generator[Stretch, None, None]:
         """Yield the tracks in pieces, without audio, as the video is read."""
-        tracker: FaceFinder | BoxFollower = FaceFinder()
-        if self._boxes is not None:
+        tracker: FaceFinder | BoxFollower
+        if self._boxes is None:
+            tracker = FaceFinder()
+        else:
             # Annotations round their timestamps, and those of a faster video may fall between analysed frames.
             margin = 0.85 / min(self.video.rate, self._preprocessing.frame_rate or math.inf)
             tracker = BoxFollower(self._boxes, margin, self._preprocessing)
         held: list[Picture] = []
         times: list[float] = []
-        with closing(run_ahead(self._pictures(), 8)) as pictures:
-            for time, picture in pictures:
+        with ExitStack() as stack:
+            frames = stack.enter_context(closing(run_ahead(self._frames(), 6)))
+            if self._boxes is None:
+                frames = stack.enter_context(closing(run_ahead(scanned(frames), 12)))
+            for time, picture, candidates in frames:
                 times.append(time)
                 if picture is None:
                     continue
-                tracker.step(picture)
+                if isinstance(tracker, FaceFinder):
+                    tracker.step(picture, candidates)
+                else:
+                    tracker.step(picture)
                 held.append(picture)
                 if time - held[0].time >= DELAY + STRIDE:
                     ready = [picture for picture in held if picture.time <= time - DELAY]
-                    frames = times.index(ready[-1].time) + 1
-                    yield self._settle(tracker.tracks, ready, times[:frames])
-                    del held[: len(ready)], times[:frames]
-        tracker.finish()
+                    settled = times.index(ready[-1].time) + 1
+                    yield self._settle(tracker.tracks, ready, times[:settled])
+                    del held[: len(ready)], times[:settled]
         if held:
             yield self._settle(tracker.tracks, held, times)
 
@@ -126,6 +133,8 @@ class FaceReader:
             notes += _describe("no picture", [(0.0, video.start)])
         if video.stated_duration and video.stated_duration - self.duration >= NOTABLE:
             notes.append(f"no picture from {video.end:.1f} s on, though the file states {video.stated_duration:.1f} s")
+        if self.duration < 1:
+            notes.append(f"the video lasts only {self.duration:.1f} s, so its scores rest on little context")
         blanks = [(first, last + 1 / video.rate) for first, last in self._blanks]
         notes += _describe("the picture is blank", blanks)
         for name, damage in (("video", video.damage), ("audio", audio.damage)):
@@ -136,8 +145,7 @@ class FaceReader:
                 notes.append(f"{lost} of the {len(times)} boxes of track {name} lie outside the video")
         return notes
 
-    def _pictures(self) -> Generator[tuple[float, Picture | None], None, None]:
-        """Yield each frame's time, and its picture unless the model's frame rate has no use for it."""
+    def _frames(self) -> Generator[Frame, None, None]:
         rate = self._preprocessing.frame_rate
         with closing(self.video.pictures(self._start)) as decoded:
             pictures: Iterator[Picture] = takewhile(lambda picture: picture.time <= self._stop, decoded)
@@ -148,9 +156,10 @@ class FaceReader:
                 assert picture is not None
                 # A frame is the nearest to each tick between the points halfway to its neighbours.
                 last_tick, tick = tick, None
-                if rate and following and not following.starts_shot:
+                picture.ends_shot = following is None or following.starts_shot
+                if rate and following and not picture.ends_shot:
                     tick = math.floor(((picture.time + following.time) / 2 - self.video.start) * rate + EPSILON)
-                yield picture.time, None if tick is not None and tick == last_tick else picture
+                yield Frame(picture.time, None if tick is not None and tick == last_tick else picture)
 
     def _settle(self, tracks: list[Sightings], pictures: Sequence[Picture], frame_times: list[float]) -> Stretch:
         until = pictures[-1].time

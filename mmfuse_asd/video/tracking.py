@@ -6,11 +6,13 @@ now and then to find new faces, which are then followed backwards to their first
 
 import math
 from collections import deque
-from collections.abc import Mapping
+from collections.abc import Generator, Iterable, Mapping, Sequence
+from typing import NamedTuple
 
 import numpy as np
 
 from mmfuse_asd.preprocessing import Preprocessing
+from mmfuse_asd.video.background import side_by_side
 from mmfuse_asd.video.networks import (
     MIN_SCORE,
     Face,
@@ -18,6 +20,7 @@ from mmfuse_asd.video.networks import (
     detect,
     fit_mesh,
     holds_centre,
+    networks,
     overlap,
     same_place,
     scan,
@@ -34,6 +37,13 @@ MIN_LENGTH = 0.2
 Boxes = Mapping[str, tuple[np.ndarray, np.ndarray]]
 
 
+class Frame(NamedTuple):
+    time: float
+    #: None if the model's frame rate has no use for it.
+    picture: Picture | None
+    candidates: Sequence[Face] = ()
+
+
 class _Follower:
     """Follows one face in one direction of time."""
 
@@ -44,13 +54,27 @@ class _Follower:
 
     def step(self, picture: Picture) -> Face | None:
         face = self._near(fit_mesh(picture, self.face))
-        if face is None and abs(picture.time - self.searched) >= SEARCH_EVERY - EPSILON:
+        due = picture.starts_shot or picture.ends_shot or abs(picture.time - self.searched) >= SEARCH_EVERY - EPSILON
+        if face is None and due:
             self.searched = picture.time
             face = self._near(search(picture, self.face.box))
         return face
 
     def _near(self, face: Face | None) -> Face | None:
         return face if face and overlap(face.box, self.face.box) > 0.25 else None
+
+
+def scanned(frames: Iterable[Frame]) -> Generator[Frame, None, None]:
+    """Add the detector's candidates to the frames that are due a scan. This needs no tracks, so it can run ahead."""
+    last_scan = last_tiles = -math.inf
+    for frame in frames:
+        if picture := frame.picture:
+            since_tiles = math.inf if picture.starts_shot else picture.time - last_tiles + EPSILON
+            tiled = since_tiles >= (SCAN_EVERY if picture.ends_shot else TILES_EVERY)
+            if tiled or picture.ends_shot or picture.time - last_scan + EPSILON >= SCAN_EVERY:
+                frame = frame._replace(candidates=scan(picture, tiled=tiled))
+                last_scan, last_tiles = picture.time, picture.time if tiled else last_tiles
+        yield frame
 
 
 class FaceFinder:
@@ -61,40 +85,37 @@ class FaceFinder:
     """
 
     def __init__(self) -> None:
+        networks()  # Before any thread needs them.
         self.tracks: list[Sightings] = []
         self._followers: list[_Follower] = []
         self._recent: deque[Picture] = deque()
-        self._scanned = self._tiled = self._shot_start = -math.inf
+        self._shot_start = 0.0
 
-    def step(self, picture: Picture) -> None:
+    def step(self, picture: Picture, candidates: Sequence[Face]) -> None:
         if picture.starts_shot:
-            self.finish()
-        if not self._recent:
             self._shot_start = picture.time
         self._recent.append(picture)
-        while self._recent[0].time < picture.time - TILES_EVERY - EPSILON:
+        while len(self._recent) > 2 and self._recent[0].time < picture.time - TILES_EVERY - EPSILON:
             self._recent.popleft()
-        taken: list[Face] = []
-        # Those seen last choose first, so that a lost track cannot take over its neighbour's face.
-        for follower in sorted(self._followers, key=lambda follower: -follower.seen):
-            if picture.time - follower.seen > MAX_GAP + EPSILON and len(self._recent) > 1:
+        for follower in list(self._followers):
+            # A screen recording may show one picture for a long time. That is not a miss.
+            if picture.time - follower.seen > MAX_GAP + EPSILON and follower.seen < self._recent[-2].time:
                 self._end(follower)
-            elif (face := follower.step(picture)) and all(overlap(face.box, other.box) < 0.5 for other in taken):
+        # Those seen last choose first, so that a lost track cannot take over its neighbour's face.
+        self._followers.sort(key=lambda follower: -follower.seen)
+        taken: list[Face] = []
+        for follower, face in side_by_side(lambda follower: follower.step(picture), self._followers):
+            if face and all(overlap(face.box, other.box) < 0.5 for other in taken):
                 follower.face, follower.seen = face, picture.time
                 follower.sightings.add(picture.time, face)
                 taken.append(face)
-        tiled = picture.time - self._tiled >= TILES_EVERY - EPSILON
-        if tiled or picture.time - self._scanned >= SCAN_EVERY - EPSILON:
-            self._scan(picture, tiled)
-
-    def finish(self) -> None:
-        """End the shot."""
-        if self._recent and self._recent[-1].time > self._tiled:
-            self._scan(self._recent[-1], self._recent[-1].time - self._tiled > SCAN_EVERY)
-        for follower in list(self._followers):
-            self._end(follower)
-        self._recent.clear()
-        self._scanned = self._tiled = -math.inf
+        for found in candidates:
+            if not self._is_followed(found) and (face := confirm(picture, found)) and not self._is_followed(face):
+                self._start(picture.time, face)
+        if picture.ends_shot:
+            for follower in list(self._followers):
+                self._end(follower)
+            self._recent.clear()
 
     def _end(self, follower: _Follower) -> None:
         self._followers.remove(follower)
@@ -103,14 +124,6 @@ class FaceFinder:
         shot = self._recent[-1].time - self._shot_start
         if track.name is None and track.times[-1] - track.times[0] < min(MIN_LENGTH, shot) - EPSILON:
             self.tracks.remove(track)
-
-    def _scan(self, picture: Picture, tiled: bool) -> None:
-        self._scanned = picture.time
-        if tiled:
-            self._tiled = picture.time
-        for found in scan(picture, tiled=tiled):
-            if not self._is_followed(found) and (face := confirm(picture, found)) and not self._is_followed(face):
-                self._start(picture.time, face)
 
     def _is_followed(self, face: Face) -> bool:
         since = self._recent[-1].time - SEARCH_EVERY - EPSILON
@@ -155,26 +168,26 @@ class BoxFollower:
         self.tracks: list[Sightings] = []
         self._boxes, self._margin = boxes, margin
         self._mesh = "mouth" in preprocessing.inputs or "landmarks" in preprocessing.inputs
+        if self._mesh:
+            networks()
         self._waiting = deque(sorted(boxes, key=lambda name: boxes[name][0][0]))
         self._searched: dict[str, float] = {}
 
     def step(self, picture: Picture) -> None:
         while self._waiting and self._boxes[self._waiting[0]][0][0] - self._margin <= picture.time:
             self.tracks.append(Sightings(self._waiting.popleft()))
-        for track in self.tracks:
-            name = str(track.name)
-            times, boxes = self._boxes[name]
-            track.ended = picture.time > times[-1] + self._margin
-            (box,), (covered,) = interpolate(times, boxes, np.array([picture.time]))
-            row = np.searchsorted(times, picture.time - self._margin)
-            if not track.ended and (covered or times[min(row, len(times) - 1)] <= picture.time + self._margin):
-                given = Face(box * np.tile(picture.size, 2), 0.0, 1.0)
-                face = self._fit(picture, name, given, track.faces[-1] if track.faces else given)
-                track.add(picture.time, given._replace(points=face.points) if face else given)
+        side_by_side(lambda track: self._follow(track, picture), [track for track in self.tracks if not track.ended])
 
-    def finish(self) -> None:
-        for track in self.tracks:
-            track.ended = True
+    def _follow(self, track: Sightings, picture: Picture) -> None:
+        name = str(track.name)
+        times, boxes = self._boxes[name]
+        (box,), (covered,) = interpolate(times, boxes, np.array([picture.time]))
+        row = np.searchsorted(times, picture.time - self._margin)
+        if row < len(times) and (covered or times[row] <= picture.time + self._margin):
+            given = Face(box * np.tile(picture.size, 2), 0.0, 1.0)
+            face = self._fit(picture, name, given, track.faces[-1] if track.faces else given)
+            track.add(picture.time, given._replace(points=face.points) if face else given)
+        track.ended = row == len(times) or picture.ends_shot
 
     def _fit(self, picture: Picture, name: str, given: Face, last: Face) -> Face | None:
         if not self._mesh:

@@ -1,0 +1,199 @@
+import errno
+import json
+import os
+import shutil
+import signal
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import pytest
+from media import drifting, noise, repeat_video, write_video
+from tiny import tiny_model
+
+from mmfuse_asd import Result, SpeakerDetector
+from mmfuse_asd.cli import main
+
+LIGHT = {"face": None, "mouth": "landmarks", "frame_rate": 25}
+COMMAND = ["-m", "mmfuse_asd.cli", "detect", "--model", "model"]
+
+
+@pytest.fixture(scope="module")
+def sources(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sources")
+    tiny_model(**LIGHT).save_pretrained(folder / "model")
+    write_video(folder / "talk.mp4", drifting(0.4), sound=noise(0.4))
+    write_video(folder / "longer.mp4", drifting(0.6), sound=noise(0.6))
+    return folder
+
+
+@pytest.fixture
+def detect(sources, tmp_path, monkeypatch, capsys):
+    """Runs the command in a folder with two videos and a model. Returns its status, its output and its errors."""
+    shutil.copytree(sources, tmp_path, dirs_exist_ok=True)
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(signal, "signal", lambda *_: None)
+
+    def run(*arguments):
+        monkeypatch.setattr(sys, "argv", ["mmfuse-asd", *COMMAND[2:], *map(str, arguments)])
+        with pytest.raises(SystemExit) as stop:
+            main()
+        return stop.value.code, *capsys.readouterr()
+
+    return run
+
+
+def copy(source, target):
+    Path(target).parent.mkdir(parents=True, exist_ok=True)
+    shutil.copy(source, target)
+
+
+def names(folder):
+    return sorted(path.name for path in Path(folder).iterdir() if path.name != ".mmfuse-asd")
+
+
+def test_the_command_writes_what_python_gives(detect):
+    status, out, errors = detect("talk.mp4", "--out", "out", "--format", "json, CSV,rttm", "--format", "mp4,png")
+    assert (status, errors) == (0, "")
+    assert names("out") == ["talk.csv", "talk.json", "talk.mp4", "talk.png", "talk.rttm"]
+    result = SpeakerDetector.from_pretrained("model")("talk.mp4")
+    assert Result.load("out/talk.json") == result
+    assert out.startswith(result.summary())
+
+
+def test_bad_files_get_one_line_each_and_the_model_loads_once(detect, monkeypatch):
+    loads, load = [], SpeakerDetector.from_pretrained
+    monkeypatch.setattr(SpeakerDetector, "from_pretrained", lambda *a, **k: loads.append(a) or load(*a, **k))
+    copy("talk.mp4", "in/[a] é.MOV")
+    copy("talk.mp4", "in/deep/z.mp4")
+    copy("talk.mp4", "in/.hidden/z.mp4")
+    Path("in/bad\x1b.mp4").write_text("text")
+    Path("in/readme.txt").write_text("text")
+    Path("none").mkdir()
+    status, _, errors = detect("absent.mp4", "none", "in", "in/deep/z.mp4", "--out", "out")
+    assert status == 1 and len(loads) == 1
+    assert [line.split(": ")[1] for line in errors.splitlines()] == ["absent.mp4", "none", r"in/bad\x1b.mp4"]
+    assert names("out") == ["[a] é.json", "z.json"]
+
+
+@pytest.mark.parametrize(
+    ("arguments", "cause"),
+    [
+        (["--format", "gif"], "gif"),
+        (["--model", "paper"], "no trained weights"),
+        (["--out", "longer.mp4"], "not a folder"),
+        (["--tracks", "absent.csv"], "absent.csv"),
+    ],
+)
+def test_a_bad_setting_stops_the_run_with_one_line(detect, arguments, cause):
+    status, _, errors = detect("talk.mp4", "longer.mp4", *arguments)
+    assert status == 1 and cause in errors and errors.count("\n") == 1
+    assert names(".") == ["longer.mp4", "model", "talk.mp4"]
+
+
+@pytest.mark.parametrize("calls", [[["talk.mp4", "b/talk.mp4"]], [["talk.mp4"], ["b/talk.mp4"]]])
+def test_videos_with_one_stem_keep_their_own_results(detect, calls):
+    copy("longer.mp4", "b/talk.mp4")
+    for videos in calls:
+        detect(*videos, "--out", "out")
+    assert sorted(Result.load(path).duration for path in Path("out").glob("talk*.json")) == [0.4, 0.6]
+    for videos in (["b/talk.mp4"], ["talk.mp4"], ["b/talk.mp4", "talk.mp4"]):
+        assert detect(*videos, "--out", "out")[1].count("already done") == len(videos)
+
+
+def test_a_rerun_skips_only_what_is_finished_for_the_same_input_and_settings(detect):
+    def works(*arguments):
+        status, out, _ = detect("talk.mp4", "--out", "out", *arguments)
+        assert status == 0
+        return "already done" not in out
+
+    assert works() and not works() and works("--force")
+    assert works("--format", "json,rttm") and not works("--format", "rttm")
+    Path("out/talk.rttm").unlink()
+    assert works("--format", "rttm")
+    copy("longer.mp4", "talk.mp4")
+    assert works() and works("--format", "rttm")
+    tiny_model(**LIGHT, seed=1).save_pretrained("model")
+    assert works() and not works()
+    for right in (0.6, 0.7):
+        Path("boxes.csv").write_text(f"talk,0.2,0.2,0.2,{right},0.8,NOT_SPEAKING,anna")
+        assert works("--tracks", "boxes.csv") and not works("--tracks", "boxes.csv")
+    assert Result.load("out/talk.json").tracks[0].id == "anna"
+    assert names("out") == ["talk.json", "talk.rttm"]
+
+
+def test_nothing_of_the_users_is_replaced(detect):
+    Path("talk.json").write_text("my notes")
+    video = Path("talk.mp4").read_bytes()
+    assert detect("talk.mp4", "--format", "json,mp4,csv,rttm")[0] == 0
+    assert Path("talk.json").read_text() == "my notes" and Path("talk.mp4").read_bytes() == video
+    assert Result.load("talk.speakers.json").tracks and Path("talk.speakers.mp4").exists()
+    assert "speakers.mp4:" not in detect(".")[1]
+
+    boxes = Path("talk.csv").read_bytes()
+    Path("talk.rttm").write_text("corrected")
+    assert detect("talk.mp4", "--format", "csv,rttm", "--tracks", "talk.csv")[0] == 0
+    assert Path("talk.csv").read_bytes() == boxes and Path("talk.speakers.csv").exists()
+    assert next(Path().glob("talk.edited-*.rttm")).read_text() == "corrected"
+
+
+def test_a_full_disk_leaves_no_half_file_and_the_rerun_finishes(detect, monkeypatch):
+    def fill(self, path):
+        path.write_text("half")
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    with monkeypatch.context() as patch:
+        patch.setattr(Result, "_write_csv", fill)
+        status, _, errors = detect("talk.mp4", "longer.mp4", "--out", "out", "--format", "json,csv")
+    assert status == 1 and "no space" in errors and errors.count("\n") == 1
+    assert names("out") == ["talk.json"]
+    assert detect("talk.mp4", "--out", "out", "--format", "json,csv")[1].endswith("wrote out/talk.csv\n")
+
+
+@pytest.mark.parametrize("stop", [signal.SIGINT, signal.SIGTERM])
+def test_an_interrupt_leaves_no_half_file(detect, stop):
+    repeat_video("talk.mp4", "long.mp4", 200)
+    Path("boxes.csv").write_text("long,0,0.2,0.2,0.6,0.8,NOT_SPEAKING,x")
+    command = [sys.executable, *COMMAND, "long.mp4", "--out", "out", "--format", "mp4", "--tracks", "boxes.csv"]
+    # A shell starts background jobs with Ctrl-C ignored.
+    restore = "import os, signal, sys; signal.signal(2, signal.SIG_DFL); os.execv(sys.argv[1], sys.argv[1:])"
+    with subprocess.Popen([sys.executable, "-c", restore, *command], stderr=subprocess.PIPE, text=True) as process:
+        while not any("long.mp4" in files for _, _, files in os.walk("out")) and process.poll() is None:
+            time.sleep(0.002)
+        process.send_signal(stop)
+        assert "Traceback" not in process.communicate(timeout=60)[1]
+    assert process.returncode == 128 + stop
+    assert names("out") == []
+
+
+def test_ranks_share_the_videos_and_a_bad_one_stops_no_other_rank(detect):
+    copy("longer.mp4", "in/a.mp4")
+    copy("talk.mp4", "in/b/a.mp4")
+    copy("talk.mp4", "in/c.mp4")
+    Path("in/empty.mp4").touch()
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        port = free.getsockname()[1]
+    launch = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2", "--master-addr=127.0.0.1"]
+    command = [*launch, f"--master-port={port}", *COMMAND, "in", "--out", "out"]
+    loopback = {"GLOO_SOCKET_IFNAME": "lo0" if sys.platform == "darwin" else "lo"}
+    done = subprocess.run(command, capture_output=True, text=True, timeout=240, env=os.environ | loopback)
+    assert done.returncode and done.stderr.count("the file is empty") == 1
+    assert done.stdout.count("wrote") == 3 and "already" not in done.stdout
+    assert sorted(json.loads(path.read_text())["duration"] for path in Path("out").glob("*.json")) == [0.4, 0.4, 0.6]
+
+
+def python(code):
+    return subprocess.run([sys.executable, "-c", code], capture_output=True, text=True)
+
+
+def test_help_and_video_load_nothing_heavy():
+    loaded = "import sys; print(sorted({'torch', 'numpy', 'pandas', 'matplotlib'} & set(sys.modules)))"
+    shown = python(f"from mmfuse_asd.cli import app; app(['detect', '--help'], standalone_mode=False); {loaded}").stdout
+    assert "--tracks" in shown and shown.endswith("[]\n")
+    assert python(f"import mmfuse_asd.video, mmfuse_asd.results; {loaded}").stdout == "['numpy']\n"
+
+
+def test_without_the_extra_the_import_says_what_to_install():
+    assert "pip install 'mmfuse[asd]'" in python("import sys; sys.modules['av'] = None; import mmfuse_asd").stderr

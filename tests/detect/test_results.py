@@ -1,0 +1,144 @@
+import csv
+import json
+
+import av
+import cv2
+import numpy as np
+import pytest
+from media import RATE, noise, scene, write_video
+from pyannote.database.util import load_rttm
+
+from mmfuse_asd import InputError, Result, Track
+from mmfuse_asd.data.ava import read_ava
+from mmfuse_asd.video import read_audio
+
+FORMAT_1 = """{"format": 1, "video": "talk.mp4", "duration": 3.0, "notes": ["no audio from 1.2 s on"],
+ "tracks": [{"id": "0", "times": [0.0, 0.04], "boxes": [[0.3, 0.2, 0.6, 0.7], [0.3, 0.2, 0.6, 0.7]],
+ "speaking": [0.02, 0.97], "turns": [[0.04, 0.08]]}]}"""
+AWKWARD = ["a b", "=1+1", '"quoted", too', r"$\x$ [red]", "-5KQ66BBWC4"]
+
+
+def track(name, speaking, times=None, box=(0.1, 0.2, 0.4, 0.8)):
+    times = np.arange(len(speaking)) / 25 if times is None else np.array(times, float)
+    return Track(name, times, np.tile(box, (len(times), 1)), np.array(speaking, float))
+
+
+@pytest.fixture
+def result(tmp_path):
+    picture = scene((80, 120, 90), (240, 120, 90))
+    source = write_video(tmp_path / "talk.mkv", [picture] * 50, sound=[(0.4, noise(1.6))])
+    tracks = [track("0", [0.9] * 25 + [0.1] * 25), track("1", [0.2] * 30, box=(0.6, 0.2, 0.9, 0.8))]
+    return Result("talk.mkv", 2.0, ["no audio from 0.0 to 0.4 s"], tracks, source=source)
+
+
+def test_format_1_opens(tmp_path):
+    (tmp_path / "talk.json").write_text(FORMAT_1)
+    assert Result.load(tmp_path / "talk.json").to_dict() == json.loads(FORMAT_1) | {"given_tracks": False}
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "cause"),
+    [
+        ('"format": 1', '"format": 2', "upgrade"),
+        ("[0.02, ", "[", "one probability"),
+        ('"tracks"', '"x"', "no 'tracks'"),
+        ("}]}", "", "not a result"),
+        ("0.97", "NaN", "finite"),
+    ],
+)
+def test_other_json_is_refused_with_the_cause(tmp_path, old, new, cause):
+    (tmp_path / "a.json").write_text(FORMAT_1.replace(old, new))
+    with pytest.raises(InputError, match=cause):
+        Result.load(tmp_path / "a.json")
+
+
+def test_turns_follow_the_frames_and_stop_at_holes():
+    turns = track("0", [1, 1, 0.4, 0.5, 1, 1, 1], [0, 0.1, 0.3, 0.4, 0.5, 5, 5.1]).turns
+    assert turns == [(0, 0.3), (0.4, 0.6), (5, 5.2)]
+
+
+@pytest.mark.parametrize("kind", ["json", "csv", "rttm", "png"])
+def test_a_loaded_result_writes_the_same_files(tmp_path, result, kind):
+    result.save(tmp_path / "talk.json")
+    loaded = Result.load(tmp_path / "talk.json")
+    assert loaded == result
+    assert json.loads((tmp_path / "talk.json").read_text()) == result.to_dict()
+    result.save(tmp_path / f"a.{kind}")
+    loaded.save(tmp_path / f"b.{kind.upper()}")
+    assert (tmp_path / f"a.{kind}").read_bytes() == (tmp_path / f"b.{kind.upper()}").read_bytes()
+
+
+def test_csv_is_avas_prediction_format(tmp_path, result):
+    result.save(tmp_path / "a.csv")
+    lines = (tmp_path / "a.csv").read_text().splitlines()
+    assert len(lines) == 80
+    assert lines[1] == "talk,0.04,0.1,0.2,0.4,0.8,SPEAKING_AUDIBLE,talk:0,0.9"
+
+
+def test_names_stay_text_in_every_file(tmp_path, result):
+    named = Result("=my $talk$ 1.mp4", 2.0, [], [track(name, [1, 1]) for name in AWKWARD], True, result.source)
+    for kind in ("csv", "rttm", "png"):
+        named.save(tmp_path / f"a.{kind}")
+    with (tmp_path / "a.csv").open(newline="") as file:
+        rows = list(csv.reader(file))
+    assert not any(cell.startswith("=") for row in rows for cell in row)
+    assert rows[-1][7] == "-5KQ66BBWC4"
+    assert read_ava(tmp_path / "a.csv", scores=True)["entity_id"].unique().tolist() == AWKWARD
+    assert len(load_rttm(tmp_path / "a.rttm")["=my_$talk$_1"].labels()) == len(AWKWARD)
+
+
+def test_pyannote_reads_the_turns(tmp_path, result):
+    result.save(tmp_path / "a.rttm")
+    turns = load_rttm(tmp_path / "a.rttm")["talk"].itertracks(yield_label=True)
+    assert [(turn.start, turn.end, str(speaker)) for turn, _, speaker in turns] == [(0, 1, "0")]
+
+
+def test_mp4_has_coloured_boxes_and_sound_in_step(tmp_path, result):
+    result.save(tmp_path / "a.mp4")
+    with av.open(tmp_path / "a.mp4") as container:
+        assert [stream.codec_context.name for stream in container.streams] == ["h264", "aac"]
+        frames = {round(frame.time * 25): frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)}
+    assert list(frames) == list(range(50))
+
+    def colour(frame, x):
+        red, green, blue = frames[frame][120, x].astype(int)
+        return "green" if green > max(red, blue) + 80 else "red" if red > max(green, blue) + 80 else None
+
+    assert [colour(24, 32), colour(25, 32), colour(29, 288), colour(30, 288)] == ["green", "red", "red", None]
+    assert np.corrcoef(read_audio(tmp_path / "a.mp4")[round(0.4 * RATE) : 2 * RATE], noise(1.6))[0, 1] > 0.95
+
+
+def test_mp4_keeps_uneven_timestamps_and_needs_no_sound_or_even_size(tmp_path):
+    times = [0, 0.04, 0.05, 0.3, 0.31, 1.5, 1.6, 1.7]
+    source = write_video(tmp_path / "a.mkv", [scene(size=(67, 45))] * 8, times=times, pixels="yuv444p")
+    Result("a.mkv", 1.74, [], [], source=source).save(tmp_path / "a.mp4")
+    with av.open(tmp_path / "a.mp4") as container:
+        assert not container.streams.audio
+        np.testing.assert_allclose([frame.time for frame in container.decode(video=0)], times, atol=1e-4)
+
+
+def test_png_shows_each_face_and_its_speech(tmp_path, result):
+    result.save(tmp_path / "a.png")
+    image = cv2.imread(str(tmp_path / "a.png"), cv2.IMREAD_COLOR_RGB)
+    rows = image[40:100], image[100:160]
+    green = [(row[30] == (0x5C, 0xC8, 0x78)).all(1).mean() for row in rows]
+    assert green == pytest.approx([0.46, 0], abs=0.02)
+    face = cv2.resize(scene((80, 120, 90))[60:180, 20:140], (33, 33), interpolation=cv2.INTER_AREA)
+    assert all(cv2.matchTemplate(row[:, :100], face, cv2.TM_CCOEFF_NORMED).max() > 0.8 for row in rows)
+
+
+def test_saving_never_replaces_the_video(tmp_path):
+    source = write_video(tmp_path / "a.mp4", [scene()])
+    (tmp_path / "link.json").symlink_to(source)
+    for name in ("a.mp4", "link.json"):
+        with pytest.raises(InputError, match="the video itself"):
+            Result("a.mp4", 0.04, [], [], source=source).save(tmp_path / name)
+
+
+def test_summary_says_who_spoke_when(result):
+    assert result.summary().splitlines() == [
+        "talk.mkv: 2.0 s, 2 face tracks",
+        "  track 0 (seen 0.0-2.0 s) speaks for 1.0 s: 0.0-1.0",
+        "  track 1 (seen 0.0-1.2 s) does not speak",
+        "  note: no audio from 0.0 to 0.4 s",
+    ]
