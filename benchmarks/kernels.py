@@ -3,7 +3,7 @@
     python -m benchmarks.kernels [--cards 80 86 90] [--dtypes bfloat16] [--dims 64]
 
 The real launch code runs on CPU tensors, with each launch turned into a compilation. Exits with an error if a kernel
-spills registers, outgrows the card's shared memory, or is compiled again for a new length.
+spills registers, outgrows the card's shared memory, fails to prefetch its tiles, or is compiled again for a new shape.
 """
 
 import argparse
@@ -78,7 +78,9 @@ def resources(kernel) -> dict[str, int]:
         cubin.write_bytes(kernel.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     registers, stack = (int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("REG", "STACK"))
-    return {"registers": registers, "spilled": stack, "shared": kernel.metadata.shared}
+    # Only the loops read tiles without a mask, and each such read should have become an asynchronous copy.
+    waits = len(re.findall(r"tt\.load %\S+ : tensor<\d+x\d+x", kernel.asm["ttgir"]))
+    return {"registers": registers, "spilled": stack, "shared": kernel.metadata.shared, "waits": waits}
 
 
 def main() -> None:
@@ -98,6 +100,7 @@ def main() -> None:
         print(f"{case:32}", "  ".join(cells), flush=True)
         faults += [f"{case}: {name} spills" for name, u in used.items() if u["spilled"]]
         faults += [f"{case}: {name} does not fit" for name, u in used.items() if u["shared"] > SHARED_MEMORY[card]]
+        faults += [f"{case}: {name} does not prefetch" for name, u in used.items() if u["waits"]]
         for shape in ((1, 1, 1), (16, 3, 64), (3, 16, 17)):
             if compile_step(*setting, shape) != kernels:
                 faults.append(f"{case}: shape {shape} compiles again")

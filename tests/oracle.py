@@ -92,3 +92,13 @@ def assert_same(actual, expected, tolerance=2e-5):
 
 def assert_exact(inputs, backend):
     assert_same(run(mmfuse.joint_attention, inputs, backend=backend), run(formula, inputs, torch.float64))
+
+
+def assert_as_accurate_as_plain_torch(inputs, dtype, backend):
+    inputs = inputs | {name: inputs[name].to(dtype) for name in "qkv"}
+    exact, plain = run(formula, inputs, torch.float64), run(formula, inputs, dtype)
+    ours = run(mmfuse.joint_attention, inputs, dtype, backend=backend)
+    for name in exact:
+        # The slope gradient is a few numbers, so plain torch's error in it is a matter of luck: allow for rounding.
+        floor = 4 * torch.finfo(dtype).eps * exact[name].norm() if name == "slopes" else 0
+        assert (ours[name] - exact[name]).norm() <= 2 * (plain[name] - exact[name]).norm() + floor, name

@@ -6,7 +6,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from oracle import DEVICE, assert_exact, assert_same, formula, make_inputs, run
+from oracle import DEVICE, assert_as_accurate_as_plain_torch, assert_exact, assert_same, formula, make_inputs, run
 
 from mmfuse import alibi_slopes, joint_attention, rope_frequencies
 
@@ -67,13 +67,7 @@ def test_an_empty_batch(backend):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.float16, torch.bfloat16])
 def test_error_is_at_most_twice_that_of_plain_torch(backend, dtype):
     inputs = make_inputs(1, 4, 200, 64) | {"slopes": alibi_slopes(4, 0.04)}
-    inputs |= {name: inputs[name].to(dtype) for name in "qkv"}
-    exact, plain = run(formula, inputs, torch.float64), run(formula, inputs, dtype)
-    ours = run(joint_attention, inputs, dtype, backend=backend)
-    for name in exact:
-        # The slope gradient is four numbers, so plain torch's error in it is a matter of luck: allow for rounding.
-        floor = 4 * torch.finfo(dtype).eps * exact[name].norm() if name == "slopes" else 0
-        assert (ours[name] - exact[name]).norm() <= 2 * (plain[name] - exact[name]).norm() + floor, name
+    assert_as_accurate_as_plain_torch(inputs, dtype, backend)
 
 
 @pytest.mark.parametrize("junk", [math.nan, math.inf, 1e30])

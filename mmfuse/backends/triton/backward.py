@@ -7,7 +7,7 @@ import triton
 import triton.language as tl
 
 from mmfuse.backends.triton.forward import SCAN
-from mmfuse.backends.triton.scores import LOG2_E, columns_of, narrow, survey, tile_scores
+from mmfuse.backends.triton.scores import CAREFUL_COLUMNS, LOG2_E, columns_of, narrow, survey, tile_scores
 from mmfuse.backends.triton.tokens import (
     SIZES,
     load_rotated,
@@ -17,6 +17,7 @@ from mmfuse.backends.triton.tokens import (
     padded,
     places_of,
     present_count,
+    reload,
     store_rows,
     store_unrotated,
     token_major,
@@ -40,15 +41,17 @@ def sweep(
     """Add the tiles from ``begin`` to ``pause``, and from ``resume`` to ``end``."""
     dx, dy, dslope = state
     x, y, lse, delta, rows, columns, packed_x, packed_y, stream, slope, scale = context
-    for step in range(begin, pause + end - resume):
-        after = step >= pause
-        start = (step + tl.where(after, resume - pause, 0)) * COLUMNS
-        offsets = packed_tile(stream, start, COLUMNS, x.shape[1])
-        other_x, other_y = tl.load(packed_x + offsets), tl.load(packed_y + offsets)
+    STEP: tl.constexpr = CAREFUL_COLUMNS if CAREFUL and CAREFUL_COLUMNS < COLUMNS else COLUMNS
+    PARTS: tl.constexpr = COLUMNS // STEP
+    for step in range(begin * PARTS, (pause + end - resume) * PARTS):
+        after = step >= pause * PARTS
+        start = (step + tl.where(after, (resume - pause) * PARTS, 0)) * STEP
+        other_x = tl.load(packed_tile(packed_x, stream + start, STEP, x.shape[1]))
+        other_y = tl.load(packed_tile(packed_y, stream + start, STEP, x.shape[1]))
         products = tl.dot(x, tl.trans(other_x), input_precision=PRECISION)  # [ROWS, COLUMNS]
         logits, shift, row_part, rest = tile_scores(products, rows, columns, start, after, slope, scale, CAREFUL)
         if KEYS:  # the queries are the columns, and their sums are still in memory
-            index = start + tl.arange(0, COLUMNS)
+            index = start + tl.arange(0, STEP)
             p = tl.exp2(logits * (scale * LOG2_E) - shift[:, None] - tl.load(lse + index)[None, :])
             dy = tl.dot(p.to(x.dtype), other_y, dy, input_precision=PRECISION)
             mean = tl.load(delta + index)[None, :]
@@ -158,6 +161,7 @@ def differentiate(
     state = sweep(state, context, whole_begin, near_begin, near_end, whole_end, COLUMNS, PRECISION, KEYS, SLOPES, False)
     state = sweep(state, context, begin, whole_begin, whole_end, end, COLUMNS, PRECISION, KEYS, SLOPES, True)
 
+    reload()
     inside = index < row_count
     offsets = token_major(sample, head, places_of(order, clock, index, row_count), row_count, heads, DIM)
     gradient = tl.where(live[:, None], state[0] * scale, 0.0)

@@ -3,7 +3,7 @@
 import triton
 import triton.language as tl
 
-from mmfuse.backends.triton.scores import LOG2_E, columns_of, narrow, survey, tile_scores
+from mmfuse.backends.triton.scores import CAREFUL_COLUMNS, LOG2_E, columns_of, narrow, survey, tile_scores
 from mmfuse.backends.triton.tokens import (
     SIZES,
     largest_norm,
@@ -13,6 +13,7 @@ from mmfuse.backends.triton.tokens import (
     padded,
     places_of,
     present_count,
+    reload,
     store_rows,
     token_major,
 )
@@ -35,11 +36,13 @@ def sweep(
     """Add the tiles from ``begin`` to ``pause``, and from ``resume`` to ``end``."""
     total, weight, peak = state
     q, rows, columns, keys, values, stream, slope, scale = context
-    for step in range(begin, pause + end - resume):
-        after = step >= pause
-        start = (step + tl.where(after, resume - pause, 0)) * COLUMNS
-        offsets = packed_tile(stream, start, COLUMNS, q.shape[1])
-        products = tl.dot(q, tl.trans(tl.load(keys + offsets)), input_precision=PRECISION)  # [ROWS, COLUMNS]
+    STEP: tl.constexpr = CAREFUL_COLUMNS if CAREFUL and CAREFUL_COLUMNS < COLUMNS else COLUMNS
+    PARTS: tl.constexpr = COLUMNS // STEP
+    for step in range(begin * PARTS, (pause + end - resume) * PARTS):
+        after = step >= pause * PARTS
+        start = (step + tl.where(after, (resume - pause) * PARTS, 0)) * STEP
+        k = tl.load(packed_tile(keys, stream + start, STEP, q.shape[1]))
+        products = tl.dot(q, tl.trans(k), input_precision=PRECISION)  # [ROWS, COLUMNS]
         logits, shift, _, _ = tile_scores(products, rows, columns, start, after, slope, scale, CAREFUL)
         new_peak = tl.maximum(peak, tl.max(logits, 1) * (scale * LOG2_E) - shift)
         base = new_peak
@@ -48,7 +51,8 @@ def sweep(
         p = tl.exp2(logits * (scale * LOG2_E) - (base + shift)[:, None])
         decay = tl.exp2(peak - base)
         weight = weight * decay + tl.sum(p, 1)
-        total = tl.dot(p.to(q.dtype), tl.load(values + offsets), total * decay[:, None], input_precision=PRECISION)
+        v = tl.load(packed_tile(values, stream + start, STEP, q.shape[1]))
+        total = tl.dot(p.to(q.dtype), v, total * decay[:, None], input_precision=PRECISION)
         peak = new_peak
     return total, weight, peak
 
@@ -148,6 +152,7 @@ def attend(
     state = sweep(state, context, whole_begin, near_begin, near_end, whole_end, COLUMNS, PRECISION, False)
     total, weight, peak = sweep(state, context, begin, whole_begin, whole_end, end, COLUMNS, PRECISION, True)
 
+    reload()
     alive = live & (weight != 0)
     weight = tl.where(alive, weight, 1.0)
     result = tl.where(alive[:, None], total * (1 / weight)[:, None], 0.0)

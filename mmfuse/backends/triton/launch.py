@@ -115,7 +115,9 @@ def _pack(x: Tensor, y: Tensor, side: Side, tiles: Tiles, norms: Tensor | None =
     shape = (batch, heads, size, padded_dim(dim))
     packed = x.new_empty(shape), x.new_empty(shape), x.new_empty(clocks, 4, size, dtype=torch.float32)
     grid = (batch * heads * size // tiles.columns,)
-    pack[grid](x, y, *side, *packed, norms, batch, heads, clocks, count, *_layout(x, y), tiles.columns, enable_fp_fusion=True)
+    pack[grid](
+        x, y, *side, *packed, norms, batch, heads, clocks, count, *_layout(x, y), tiles.columns, enable_fp_fusion=True
+    )
     return packed
 
 
@@ -142,6 +144,7 @@ def _start(
         "tf32x3" if exact else "tf32",
         num_warps=tiles.warps,
         num_stages=tiles.stages,
+        maxnreg=tiles.registers,
         enable_fp_fusion=True,
         **flags,
     )

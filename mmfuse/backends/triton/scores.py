@@ -14,6 +14,8 @@ import triton.language as tl
 
 from mmfuse.backends.triton.tokens import padded
 
+# Careful tiles need more registers for each score, and would otherwise set the count for the whole kernel.
+CAREFUL_COLUMNS = tl.constexpr(32)
 LOG2_E = tl.constexpr(1.4426950408889634)
 
 

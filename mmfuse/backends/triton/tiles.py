@@ -13,6 +13,7 @@ class Tiles(NamedTuple):
     columns: int
     warps: int
     stages: int
+    registers: int | None = None  # a cap that lets more programs share a multiprocessor
 
 
 class Tiling(NamedTuple):

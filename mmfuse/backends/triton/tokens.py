@@ -1,8 +1,8 @@
 """Kernel code that moves tokens: between the caller's order and time order, with RoPE on the way.
 
 In every kernel a program owns a tile of *rows*, read straight from the caller's tensors, and loops over tiles of
-*columns*, which :func:`pack` has sorted, rotated and padded beforehand. Rotated tiles hold each pair of RoPE side
-by side; dot products do not mind, and undoing the rotation then needs no exchange between threads.
+*columns*, which :func:`pack` has sorted, rotated and padded beforehand. A rotated tile pads each half of the
+head dim on its own, so that undoing the rotation is a split in the middle.
 """
 
 import triton
@@ -46,6 +46,12 @@ def places_of(order: tl.tensor, clock: tl.tensor, rows: tl.tensor, count: tl.ten
 
 
 @triton.jit
+def reload() -> None:
+    """Make later loads read memory again. The compiler would else hold earlier ones in registers across the loops."""
+    tl.debug_barrier()
+
+
+@triton.jit
 def token_major(
     sample: tl.tensor, head: tl.tensor, places: tl.tensor, count: tl.tensor, heads: tl.tensor, DIM: tl.constexpr
 ) -> tl.tensor:
@@ -66,23 +72,6 @@ def store_rows(starts: tl.tensor, tile: tl.tensor, inside: tl.tensor, DIM: tl.co
 
 
 @triton.jit
-def turn(
-    a: tl.tensor,
-    b: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    entries: tl.tensor,
-    live: tl.tensor,
-    SIGN: tl.constexpr,
-    DIM: tl.constexpr,
-) -> tl.tuple:
-    c = load_rows(cos + entries * (DIM // 2), live, DIM // 2, a.shape[1])
-    s = load_rows(sin + entries * (DIM // 2), live, DIM // 2, a.shape[1]) * SIGN
-    # Spelled out, so that every kernel rounds alike and the backward pass meets the scores of the forward pass.
-    return tl.fma(a, c, -(b * s)), tl.fma(b, c, a * s)
-
-
-@triton.jit
 def load_rotated(
     starts: tl.tensor,
     cos: tl.tensor,
@@ -95,10 +84,15 @@ def load_rotated(
     if cos is None:
         tile = load_rows(starts, live, DIM, WIDTH)
     else:
-        a = load_rows(starts, live, DIM // 2, WIDTH // 2).to(tl.float32)
-        b = load_rows(starts + DIM // 2, live, DIM // 2, WIDTH // 2).to(tl.float32)
-        a, b = turn(a, b, cos, sin, entries, live, 1.0, DIM)
-        tile = tl.interleave(a.to(starts.dtype.element_ty), b.to(starts.dtype.element_ty))
+        # Each feature is read again beside its partner: joining two halves would slow every later dot on Ampere.
+        dims = tl.arange(0, WIDTH)[None, :]
+        pairs, second = dims % (WIDTH // 2), dims // (WIDTH // 2)
+        mask, table = live[:, None] & (pairs < DIM // 2), entries[:, None] * (DIM // 2) + pairs
+        own = tl.load(starts[:, None] + second * (DIM // 2) + pairs, mask=mask, other=0.0).to(tl.float32)
+        partner = tl.load(starts[:, None] + (1 - second) * (DIM // 2) + pairs, mask=mask, other=0.0).to(tl.float32)
+        c, s = tl.load(cos + table, mask=mask, other=0.0), tl.load(sin + table, mask=mask, other=0.0)
+        # Spelled out, so that every kernel rounds alike and the backward pass meets the scores of the forward pass.
+        tile = tl.fma(own, c, partner * tl.where(second == 1, s, -s)).to(starts.dtype.element_ty)
     return tile
 
 
@@ -115,10 +109,11 @@ def store_unrotated(
     if cos is None:
         store_rows(starts, tile, inside, DIM)
     else:
-        a, b = tl.split(tl.reshape(tile, (tile.shape[0], tile.shape[1] // 2, 2)))
-        a, b = turn(a, b, cos, sin, entries, inside, -1.0, DIM)
-        store_rows(starts, a, inside, DIM // 2)
-        store_rows(starts + DIM // 2, b, inside, DIM // 2)
+        a, b = tl.split(tl.permute(tl.reshape(tile, (tile.shape[0], 2, tile.shape[1] // 2)), (0, 2, 1)))
+        c = load_rows(cos + entries * (DIM // 2), inside, DIM // 2, a.shape[1])
+        s = load_rows(sin + entries * (DIM // 2), inside, DIM // 2, a.shape[1])
+        store_rows(starts, a * c + b * s, inside, DIM // 2)
+        store_rows(starts + DIM // 2, b * c - a * s, inside, DIM // 2)
 
 
 @triton.jit
@@ -130,9 +125,11 @@ def largest_norm(tile: tl.tensor) -> tl.tensor:
 
 
 @triton.jit
-def packed_tile(stream: tl.tensor, start: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
-    """Offsets into a packed buffer; ``stream`` is that of the sample and head, in tokens."""
-    return (stream + start) * WIDTH + (tl.arange(0, COLUMNS)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :])
+def packed_tile(buffer: tl.tensor, token: tl.tensor, COLUMNS: tl.constexpr, WIDTH: tl.constexpr) -> tl.tensor:
+    """Pointers to a tile of a packed buffer, from its ``token``-th token on."""
+    within = tl.arange(0, COLUMNS)[:, None] * WIDTH + tl.arange(0, WIDTH)[None, :]
+    # Without the hints, some versions of Triton read a loop's tiles one element at a time.
+    return tl.max_contiguous(tl.multiple_of(buffer + token * WIDTH + within, (2, 16)), (1, WIDTH))
 
 
 @triton.jit(do_not_specialize=SIZES)
@@ -185,8 +182,8 @@ def pack(
         )
         y_tile = load_rows(y + (sample * y_b + head * y_h + places * y_n) * ALIGN, live, DIM, WIDTH)
         stream = (sample * heads + head) * size
-        tl.store(packed_x + packed_tile(stream, start, COLUMNS, WIDTH), x_tile)
-        tl.store(packed_y + packed_tile(stream, start, COLUMNS, WIDTH), y_tile)
+        tl.store(packed_tile(packed_x, stream + start, COLUMNS, WIDTH), x_tile)
+        tl.store(packed_tile(packed_y, stream + start, COLUMNS, WIDTH), y_tile)
         if norms is not None:
             tl.store(norms + (stream + start) // COLUMNS, largest_norm(x_tile))
 

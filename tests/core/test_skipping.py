@@ -1,0 +1,93 @@
+"""Skipping must save work, and never change a result: these inputs are built to defeat it."""
+
+import math
+
+import pytest
+import torch
+from oracle import DEVICE, assert_as_accurate_as_plain_torch, assert_exact, make_inputs, run
+
+from mmfuse import joint_attention
+from mmfuse.backends import chunked
+
+LENGTH = 520
+
+
+def spread(**changes):
+    """One head over 52 s, so steep that ordinary keys matter for about 6 s."""
+    inputs = make_inputs(1, 1, LENGTH) | {"times": torch.arange(LENGTH).double() / 10, "frequencies": None}
+    return inputs | changes
+
+
+@pytest.mark.parametrize(("query", "key"), [(3, 515), (515, 3)])
+def test_one_far_key_with_a_huge_logit_is_found_in_both_passes(backend, query, key):
+    # Only this pair is large, so the query's band reaches the key while the key's own band is narrow.
+    inputs = spread(scale=1.0)
+    inputs["q"][..., 0] = inputs["k"][..., 0] = 0
+    inputs["q"][0, 0, query] = inputs["k"][0, 0, key] = torch.eye(16)[0] * math.sqrt(6.25 * 51.2 + 1)
+    assert_exact(inputs, backend)
+    assert run(joint_attention, inputs, backend=backend)["k"][0, 0, key, 0].abs() > 0.1
+
+
+def test_near_keys_that_all_score_low_let_far_keys_win(backend):
+    inputs = spread(scale=1.0, slopes=torch.tensor([2.0]))
+    inputs["q"][..., 0] = 8.0
+    inputs["k"][:, :, 40:, 0] = -8.0
+    assert_exact(inputs, backend)
+
+
+def test_a_crowd_of_weak_keys_counts_together(backend):
+    times = torch.cat((torch.zeros(128), torch.full((LENGTH - 128,), 10.0))).double()
+    inputs = spread(times=times, slopes=torch.tensor([1.0]), q=torch.zeros(1, 1, LENGTH, 16))
+    inputs["v"][:, :, 128:] = 1
+    assert_exact(inputs, backend)
+
+
+@pytest.mark.parametrize("slope", [0.0, -0.3])
+def test_a_slope_of_zero_or_less_skips_nothing(backend, slope):
+    inputs = spread(slopes=torch.tensor([slope]))
+    assert_as_accurate_as_plain_torch(inputs, torch.float32, backend)
+
+
+def test_queries_in_a_gap_or_outside_reach_the_nearest_present_keys(backend):
+    mask = (torch.arange(LENGTH)[None] - 260).abs() > 130
+    queries = {"q": torch.randn(1, 1, 4, 16), "query_times": torch.tensor([-9.0, 25.9, 26.2, 60]).double()}
+    assert_exact(spread(mask=mask, slopes=torch.tensor([3.0]), **queries), backend)
+
+
+def test_heads_and_samples_have_their_own_bands(backend):
+    inputs = make_inputs(2, 2, 260, seconds=50) | {"slopes": torch.tensor([0.01, 6.0])}
+    inputs["times"][1] /= 10
+    assert_exact(inputs, backend)
+
+
+def test_nan_in_a_present_key_is_not_skipped_over(backend):
+    inputs = spread()
+    inputs["k"][0, 0, 0] = math.nan
+    assert run(joint_attention, inputs, backend=backend)["out"].isnan().all()
+
+
+@pytest.mark.parametrize("backend", ["chunked", "triton"])
+@pytest.mark.parametrize("limit", [{}, {"slopes": None, "window": (5, 5)}])
+def test_far_keys_are_never_read(backend, limit, monkeypatch):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    monkeypatch.setattr("mmfuse.backends.blocks.BLOCK_SCORES", 0)
+    monkeypatch.setattr(chunked, "BLOCK_SCORES", 0)
+    monkeypatch.setattr("mmfuse.backends.blocks.chunk_rows", lambda device: 128)
+    # A weight of zero times NaN would be NaN, so a clean row has not touched this value. An absent giant sets no bound.
+    inputs = spread(mask=torch.arange(LENGTH)[None] != 400, **limit)
+    inputs["v"][0, 0, -1], inputs["k"][0, 0, 400] = math.nan, 1e9
+    result = run(joint_attention, inputs, backend=backend)
+    assert result["out"][0, 0, -1].isnan().all()
+    assert result["out"][0, 0, :256].isfinite().all()
+    assert result["k"][0, 0, :128].isfinite().all()
+
+
+def test_backward_repeats_bit_for_bit(backend):
+    if backend != "triton" and DEVICE.type == "cuda":
+        pytest.skip("on a GPU only the Triton kernels promise this")
+    inputs = make_inputs(8, 4, 3000, 64, seconds=24) if DEVICE.type == "cuda" else make_inputs(1, 2, 140)
+    first = run(joint_attention, inputs, torch.float16, backend=backend)
+    for _ in range(20 if DEVICE.type == "cuda" else 1):
+        again = run(joint_attention, inputs, torch.float16, backend=backend)
+        assert all(torch.equal(first[name], again[name]) for name in first)
