@@ -7,7 +7,8 @@ import numpy as np
 import pandas as pd
 
 from mmfuse_asd.data.ava import BOX, checked_rows
-from mmfuse_asd.data.table import UNLABELLED, files_in, read_text
+from mmfuse_asd.data.store import UNLABELLED
+from mmfuse_asd.data.table import files_in, read_text
 from mmfuse_asd.errors import InputError
 
 

@@ -5,7 +5,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
-from mmfuse_asd.data.table import UNLABELLED, Table, files_in, plain_name
+from mmfuse_asd.data.store import UNLABELLED
+from mmfuse_asd.data.table import Table, files_in, plain_name
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.files import atomic
 from mmfuse_asd.results import spreadsheet_safe

@@ -1,25 +1,15 @@
 """From annotations and videos to a store, through the preprocessing that detection uses."""
 
-import multiprocessing
-import os
-import signal
-import threading
-from collections.abc import Callable, Iterator
-from concurrent.futures import ProcessPoolExecutor, as_completed
-from concurrent.futures.process import BrokenProcessPool
+from collections.abc import Callable
 from dataclasses import dataclass, field
-from multiprocessing.connection import Connection
 from pathlib import Path
 
-import cv2
-
-from mmfuse_asd.data.annotations import VideoLabels, read_annotations
-from mmfuse_asd.data.media import Media, MediaFinder
-from mmfuse_asd.data.store import StoredVideo
+from mmfuse_asd.data.annotations import read_annotations
+from mmfuse_asd.data.jobs import Job, run_jobs
+from mmfuse_asd.data.media import MediaFinder
 from mmfuse_asd.data.writer import VideoWriter, start_store
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.preprocessing import Preprocessing
-from mmfuse_asd.video.model_files import MESH, model_bytes
 
 
 @dataclass
@@ -37,41 +27,6 @@ class Report:
     kept: list[str] = field(default_factory=list)
     failed: dict[str, str] = field(default_factory=dict)
     notes: dict[str, list[str]] = field(default_factory=dict)
-
-
-@dataclass
-class _Job:
-    writer: VideoWriter
-    labels: VideoLabels
-    #: What to decode, or None if the store has it.
-    media: Media | None = None
-
-    def source(self, media: Media) -> str:
-        return f"{self.labels.boxes_digest()}:{media.stamp()}"
-
-    def plan(self, finder: MediaFinder) -> None:
-        media = finder.find(self.writer.video_id)
-        stored = self.writer.stored().record.get("source", "")
-        # A prepared video stays usable after its file is deleted.
-        if media is None and not stored.startswith(f"{self.labels.boxes_digest()}:"):
-            raise InputError("no video of this name was found")
-        if media is not None and stored != self.source(media):
-            self.media = media
-
-    def run(self) -> str:
-        writer, digest, notes = self.writer, self.labels.digest(), self.writer.status().get("notes", [])
-        try:
-            if self.media is not None:
-                source = self.source(self.media)
-                writer.write_media(self.media.tracks(writer.preprocessing, self.labels.boxes), source)
-                notes = self.media.notes + _mouth_notes(writer.stored())
-            if writer.status() != {"annotations": digest, "problem": None, "notes": notes}:
-                tracks = writer.stored().tracks()
-                writer.write_labels(tracks, self.labels.label(tracks))
-                writer.finish(digest, None, notes)
-        except InputError as error:
-            writer.finish(digest, str(error), notes)
-        return writer.video_id
 
 
 def prepare(
@@ -102,9 +57,9 @@ def prepare(
     finder = MediaFinder(Path(videos), labels)
     start_store(store, preprocessing, {video_id: video.digest() for video_id, video in labels.items()})
     jobs = {
-        name: _Job(VideoWriter(store, name, preprocessing), labels[name]) for name in sorted(labels)[rank::world_size]
+        name: Job(VideoWriter(store, name, preprocessing), labels[name]) for name in sorted(labels)[rank::world_size]
     }
-    for done, _ in enumerate(_run(list(jobs.values()), finder, workers), 1):
+    for done, _ in enumerate(run_jobs(list(jobs.values()), finder, workers), 1):
         if progress:
             progress(done, len(jobs))
     report = Report()
@@ -117,48 +72,3 @@ def prepare(
         if status["notes"]:
             report.notes[video_id] = status["notes"]
     return report
-
-
-def _run(jobs: list[_Job], finder: MediaFinder, workers: int) -> Iterator[str]:
-    """Do the jobs, yielding as each ends."""
-    for job in jobs:
-        try:
-            job.plan(finder)
-        except InputError as error:
-            job.writer.finish(job.labels.digest(), str(error))
-            yield job.writer.video_id
-        else:
-            if job.media is None:
-                yield job.run()
-    decoding = [job for job in jobs if job.media]
-    if any(job.labels.boxes is None or {"mouth", "landmarks"} & {*job.writer.preprocessing.inputs} for job in decoding):
-        model_bytes(MESH)  # Fetched once, and a failure is not blamed on each video in turn.
-    if (workers := min(workers, len(decoding))) <= 1:
-        yield from map(_Job.run, decoding)
-        return
-    context = multiprocessing.get_context("spawn")
-    lifeline, holder = context.Pipe(duplex=False)
-    # The pipe closes first, so that an interrupted run does not wait for the videos in hand.
-    with ProcessPoolExecutor(workers, context, _start_worker, (lifeline,)) as pool, lifeline, holder:
-        try:
-            yield from (future.result() for future in as_completed([pool.submit(job.run) for job in decoding]))
-        except BrokenProcessPool as error:
-            raise InputError("a worker was killed, probably for lack of memory; rerun with fewer workers") from error
-
-
-def _mouth_notes(video: StoredVideo) -> list[str]:
-    """Boxes that seldom hold a mouth may belong to another cut of the video."""
-    seen = [video.frames[name].mean() for name in video.preprocessing.inputs if name != "face"]
-    return [f"no view of a mouth in {1 - seen[0]:.0%} of the frames"] if seen and seen[0] < 0.5 else []
-
-
-def _start_worker(lifeline: Connection) -> None:
-    """Leave the other cores to the other workers, and exit when the parent lets go or is killed."""
-
-    def watch() -> None:
-        lifeline.poll(None)
-        os._exit(1)
-
-    signal.signal(signal.SIGINT, signal.SIG_IGN)
-    cv2.setNumThreads(1)
-    threading.Thread(target=watch, daemon=True).start()

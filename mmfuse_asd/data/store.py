@@ -17,6 +17,7 @@ from mmfuse_asd.errors import InputError
 from mmfuse_asd.preprocessing import LANDMARK_POINTS, MOUTH_SIZE, SAMPLE_RATE, Preprocessing
 
 FORMAT = 1
+UNLABELLED = -1
 #: Audio is kept in blocks of this many samples, so that faces of one scene share theirs.
 BLOCK = 4000
 

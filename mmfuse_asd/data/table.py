@@ -10,9 +10,8 @@ from pathlib import Path
 import numpy as np
 import pandas as pd
 
+from mmfuse_asd.data.store import UNLABELLED
 from mmfuse_asd.errors import InputError
-
-UNLABELLED = -1
 
 # Speech that cannot be heard is a negative in the official metric.
 _LABELS = {
@@ -22,6 +21,7 @@ _LABELS = {
 _TEXT_COLUMNS = ("video_id", "entity_id", "label")
 _SEPARATORS = ";\t,"  # The comma comes last: it may be a decimal mark.
 _MAX_TITLE_LINES = 50
+_HEAD = 100_000
 
 
 def read_text(path: Path) -> str:
@@ -61,6 +61,8 @@ class Table:
         self.path = path
         text = read_text(path)
         skip, separator, names = self._layout(text, positions)
+        # Only for speed: a column in the other style is left as text, which `numbers` reads too.
+        decimal = "," if separator != "," and re.search(r"\d,\d", text[:_HEAD]) else "."
         try:
             with warnings.catch_warnings():
                 warnings.simplefilter(
@@ -69,6 +71,7 @@ class Table:
                 cells = pd.read_csv(
                     io.BytesIO(text.encode()),
                     sep=separator,
+                    decimal=decimal,
                     names=names,
                     index_col=False,
                     skiprows=skip,
@@ -90,11 +93,11 @@ class Table:
 
     def _layout(self, text: str, positions: Sequence[str]) -> tuple[int, str, list[str]]:
         """Return the number of lines above the data, the separator and the column names."""
-        readings = [
+        readings = (
             (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
-            for number, line in enumerate(text[:100_000].split("\n")[:_MAX_TITLE_LINES])
+            for number, line in enumerate(text[:_HEAD].split("\n")[:_MAX_TITLE_LINES])
             for separator in _SEPARATORS
-        ]
+        )
         for number, separator, cells in readings:
             spare = [f"column {index + 1}" for index in range(len(cells))]
             names = [plain_name(cell) or other for cell, other in zip(cells, spare, strict=True)]

@@ -13,6 +13,7 @@ from mmfuse_asd.clips import Clip
 from mmfuse_asd.data.store import (
     BLOCK,
     FORMAT,
+    UNLABELLED,
     StoredTrack,
     StoredVideo,
     frame_dtype,
@@ -21,7 +22,6 @@ from mmfuse_asd.data.store import (
     read_record,
     video_folder,
 )
-from mmfuse_asd.data.table import UNLABELLED
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.files import atomic
 from mmfuse_asd.preprocessing import SAMPLE_RATE, Preprocessing

@@ -112,17 +112,19 @@ def test_each_unusable_video_is_reported_and_the_rest_are_kept(three, tmp_path):
     (tmp_path / "videos/b.mkv").write_text("not a video")
     numbered(tmp_path / "videos/short.mkv", 10)
     numbered(tmp_path / "videos/mute.mkv", sound=False)
+    (tmp_path / "videos/link.mkv").symlink_to("nowhere")
     for folder in ("h01", "h02"):
         numbered(tmp_path / f"videos/{folder}/1.mkv")
     with (tmp_path / "labels.csv").open("a") as file:
-        file.writelines(rows(name, range(25)) for name in ("gone", "short", "mute", "1", "h02/1"))
+        file.writelines(rows(name, range(25)) for name in ("gone", "link", "short", "mute", "1", "h02/1"))
     command = ["prepare", "labels.csv", "--videos", "videos", "--out", "store", "--model", "paper", "--workers", "1"]
     result = CliRunner().invoke(app, [*command, "--set", "mouth=null", "--set", "face_size=8"])
     assert result.exit_code == 1
-    assert result.stdout.splitlines() == ["mute: no audio", "store: 4 prepared, 0 already there, 4 not usable"]
+    assert result.stdout.splitlines() == ["mute: no audio", "store: 4 prepared, 0 already there, 5 not usable"]
     store = Store("store")
     assert (store.preprocessing, [track.video_id for track in store]) == (FACE, ["a", "c", "h02/1", "mute"])
-    for video_id, cause in {"b": "not a media file", "gone": "no video", "short": "uncut", "1": "as a path"}.items():
+    causes = {"b": "not a media file", "gone": "no video", "link": "No such file", "short": "uncut", "1": "as a path"}
+    for video_id, cause in causes.items():
         assert cause in store.missing[video_id]
         assert f"error: {video_id}: {store.missing[video_id]}" in result.stderr
     numbered(tmp_path / "videos/b.mkv")
