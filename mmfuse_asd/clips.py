@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 
@@ -61,7 +62,8 @@ class Clip:
     @staticmethod
     def join(clips: Sequence["Clip"]) -> "Clip":
         """Return the frames of consecutive clips as one, with the audio of the first."""
-        joined = {name: np.concatenate([getattr(clip, name) for clip in clips]) for name in clips[0]._per_frame()}
+        names = clips[0]._per_frame()
+        joined: dict[str, Any] = {name: np.concatenate([getattr(clip, name) for clip in clips]) for name in names}
         return replace(clips[0], **joined)
 
     def _per_frame(self) -> list[str]:

@@ -68,6 +68,11 @@ class Preprocessing:
         if self.audio_span not in ("cell", "track"):
             raise InputError(f"audio_span is {self.audio_span!r}; it must be 'cell' or 'track'")
 
+    @property
+    def needs_crops(self) -> bool:
+        """Whether the model looks at pixels."""
+        return "face" in self.inputs or "mouth" in self.inputs
+
     def to_dict(self) -> dict[str, Any]:
         """Return the record as plain JSON values."""
         return asdict(self) | {"inputs": list(self.inputs)}

@@ -119,8 +119,7 @@ def _predict(model: ROAMASD, windows: Sequence[Clip]) -> list[np.ndarray]:
         batch = collate(clips, model.config, share_audio=True)
         return {name: value.to(model.calibration.device) for name, value in batch.items()}
 
-    pixels = bool({"face", "mouth"} & {*model.config.preprocessing.inputs})
-    limit = BATCH_FRAMES["pixels" if pixels else "landmarks"]
+    limit = BATCH_FRAMES["pixels" if model.config.preprocessing.needs_crops else "landmarks"]
     results = []
     for group in _batches(windows, limit, keep_together=_same_audio):
         # The audio of a group is encoded once, however many batches its faces fill.

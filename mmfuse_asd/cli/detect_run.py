@@ -1,6 +1,7 @@
 """The work of ``mmfuse-asd detect``: many videos, one model, and no failure that stops the rest."""
 
 import errno
+import gc
 import hashlib
 import json
 import os
@@ -67,12 +68,20 @@ class _Job:
     @cached_property
     def _tools(self) -> "tuple[SpeakerDetector, GivenTracks | None, str]":
         """The detector, the given tracks, and what identifies the model."""
+        # The collector would search torch's objects over and over, as they are imported and again at exit.
+        gc.disable()
+        import torch
         from safetensors.torch import save
 
         from mmfuse_asd.detector import GivenTracks, SpeakerDetector
 
+        gc.freeze()
+        gc.enable()
+
         given = GivenTracks(self.tracks) if self.tracks else None
         detector = SpeakerDetector.from_pretrained(self.model, device=own_device(self.device))
+        if not detector.model.config.preprocessing.needs_crops:
+            torch.set_num_threads(1)  # Such a model is light, and its idle threads would spin on the tracker's cores.
         networks()
         digest = hashlib.sha256(json.dumps(detector.model.config.to_dict(), sort_keys=True).encode())
         digest.update(save({name: tensor.contiguous() for name, tensor in detector.model.trained_state().items()}))
@@ -101,7 +110,7 @@ class _Job:
         self, video: Path, label: str, detector: "SpeakerDetector", given: "GivenTracks | None", identity: str
     ) -> None:
         boxes = given.of(video) if given else None
-        rows = boxes and {name: [values.tolist() for values in track] for name, track in boxes.items()}
+        rows = {name: [values.tolist() for values in track] for name, track in (boxes or {}).items()}
         settings = json.dumps([version("mmfuse"), identity, video.name, rows], sort_keys=True)
         outputs = Outputs(video, self.out, settings, shared_stem=video in self.shared_stems, inputs=self.inputs)
         missing = [kind for kind in self.kinds if not outputs.is_finished(kind) or self.force]

@@ -1,5 +1,6 @@
 """Opening local media files, and decoding their streams on the player's clock."""
 
+import math
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
@@ -37,7 +38,7 @@ def origin(container: InputContainer) -> float:
 
 def seek(container: InputContainer, time: float) -> None:
     """Skip what lies well before ``time``. Some formats land late, so this aims early."""
-    if time > 20 and container.start_time is not None:
+    if time > 20 and container.start_time is not None and not _may_restart(container):
         container.seek(round((origin(container) + time - 10) * av.time_base))
 
 
@@ -52,24 +53,21 @@ def decode(
         length: Gives a frame's duration in seconds, which places the next frame if that has no usable timestamp.
         damage: Grows as the stream is read.
     """
-    shift, tick, expected = -origin(container), float(stream.time_base), None
+    start, tick, expected = origin(container), float(stream.time_base), 0.0
     for frame in _frames(container, stream):
         if frame is None or frame.is_corrupt:
-            damage.append(expected or 0.0)
-        if frame is None:
-            continue
-        stamp = frame.best_effort_timestamp
-        time = (expected or 0.0) if stamp is None else stamp * tick + shift
-        if expected is not None and time < expected - length(frame) - RESTART:
-            shift, time = shift + expected - time, expected
-        expected = time + length(frame)
-        yield time, frame
+            damage.append(expected)
+        if frame is not None:
+            stamp = frame.best_effort_timestamp
+            time = expected if stamp is None else stamp * tick - start
+            expected = time + length(frame)
+            yield time, frame
 
 
 def _frames(container: InputContainer, stream: Any) -> Iterator[Any]:
     """Yield decoded frames, and None wherever some were lost."""
     try:
-        for packet in container.demux(stream):
+        for packet in _joined(container, stream) if _may_restart(container) else container.demux(stream):
             try:
                 yield from packet.decode()
             except av.FFmpegError:
@@ -77,3 +75,28 @@ def _frames(container: InputContainer, stream: Any) -> Iterator[Any]:
     except av.FFmpegError:
         yield from stream.decode(None)
         yield None
+
+
+def _may_restart(container: InputContainer) -> bool:
+    return av.format.Flags.ts_discont in av.format.Flags(container.format.flags)
+
+
+def _joined(container: InputContainer, stream: Any) -> Iterator[av.Packet]:
+    """Yield a stream's packets on a clock that never restarts. All streams get one shift, so that they stay in step."""
+    shifts, end = [0.0], -math.inf
+    places: dict[int, tuple[int, float]] = {}
+    for packet in container.demux([*container.streams.video, *container.streams.audio]):
+        if packet.dts is not None and packet.time_base:
+            tick = float(packet.time_base)
+            part, last = places.get(packet.stream.index, (len(shifts) - 1, -math.inf))
+            time = packet.dts * tick
+            part += time < last - RESTART
+            if part == len(shifts):
+                shifts.append(end - time)
+            places[packet.stream.index] = part, time
+            end = max(end, time + (packet.duration or 0) * tick + shifts[part])
+            packet.dts += round(shifts[part] / tick)
+            if packet.pts is not None:
+                packet.pts += round(shifts[part] / tick)
+        if packet.stream.index == stream.index:
+            yield packet

@@ -3,12 +3,13 @@
 import math
 from collections.abc import Generator
 from pathlib import Path
+from typing import Any
 
 import av
 import numpy as np
 from av.container import InputContainer
 from av.sidedata.sidedata import Type as SideData
-from av.video.reformatter import ColorRange, VideoReformatter
+from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.video.container import decode, open_media, origin, seek
@@ -102,10 +103,16 @@ class _Converter:
     def __call__(self, time: float, frame: av.VideoFrame) -> Picture:
         full_range = frame.color_range == ColorRange.JPEG
         if frame.format.name != "yuv420p" or full_range or (frame.width, frame.height) != self._coded:
+            # One matrix on both sides leaves YUV colours as they are. FFmpeg cannot convert from all that it decodes.
+            matrix = Colorspace.ITU601
             frame = self._reformatter.reformat(
-                frame, *self._coded, "yuv420p", src_color_range=frame.color_range, dst_color_range=ColorRange.MPEG
+                frame, *self._coded, "yuv420p", matrix, matrix, None, frame.color_range, ColorRange.MPEG
             )
-        planes = [np.frombuffer(p, np.uint8).reshape(-1, p.line_size)[: p.height, : p.width] for p in frame.planes]
+        planes = [_pixels(plane) for plane in frame.planes]
         for _ in range(self._halvings):
             planes = [halved(plane) for plane in planes]
         return Picture(time, planes, self._size, self._to_stored)
+
+
+def _pixels(plane: Any) -> np.ndarray:
+    return np.frombuffer(plane, np.uint8).reshape(-1, plane.line_size)[: plane.height, : plane.width]

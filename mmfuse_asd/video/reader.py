@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from mmfuse_asd.clips import Clip
+from mmfuse_asd.clips import Clip, frame_length
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.preprocessing import Preprocessing
 from mmfuse_asd.video.audio import Audio
@@ -67,8 +67,8 @@ class FaceReader:
     @property
     def duration(self) -> float:
         """The length of the video in seconds, once it has been read."""
-        stopped_early = self.video.end > self._stop
-        return (self.video.stated_duration or self.video.end) if stopped_early else self.video.end
+        partly_read = not 0 < self.video.end <= self._stop
+        return (self.video.stated_duration or self.video.end) if partly_read else self.video.end
 
     def tracks(self) -> Iterator[FaceTrack]:
         """Yield each whole track, with its audio, when it ends."""
@@ -97,7 +97,7 @@ class FaceReader:
         with ExitStack() as stack:
             frames = stack.enter_context(closing(run_ahead(self._frames(), 6)))
             if self._boxes is None:
-                frames = stack.enter_context(closing(run_ahead(scanned(frames), 12)))
+                frames = stack.enter_context(closing(run_ahead(scanned(frames), 24)))
             for time, picture, candidates in frames:
                 times.append(time)
                 if picture is None:
@@ -143,6 +143,8 @@ class FaceReader:
         for name, (times, _) in (self._boxes or {}).items():
             if lost := len(times) - self._rows_read.get(name, 0):
                 notes.append(f"{lost} of the {len(times)} boxes of track {name} lie outside the video")
+            if len(times) > 1 and frame_length(times) > MAX_GAP + EPSILON:
+                notes.append(f"the boxes of track {name} are over 1 s apart, so the frames between them were not used")
         return notes
 
     def _frames(self) -> Generator[Frame, None, None]:

@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from media import drifting, noise, repeat_video, write_video
 from tiny import tiny_model
 
@@ -35,6 +36,7 @@ def detect(sources, tmp_path, monkeypatch, capsys):
     shutil.copytree(sources, tmp_path, dirs_exist_ok=True)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setattr(signal, "signal", lambda *_: None)
+    monkeypatch.setattr(torch, "set_num_threads", lambda _: None)
 
     def run(*arguments):
         monkeypatch.setattr(sys, "argv", ["mmfuse-asd", *COMMAND[2:], *map(str, arguments)])

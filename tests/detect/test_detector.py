@@ -112,7 +112,10 @@ def test_given_rows_come_back_exactly(tmp_path, video):
 
 def test_boxes_for_another_video_or_time_are_an_error(tmp_path, video):
     detector = SpeakerDetector(tiny_model(**LIGHT))
-    for name, time, cause in (("other", 1, "video_id 'talk', only 'other'"), ("talk", 900, "none of the given boxes")):
+    for name, time, cause in (
+        ("other", 1, "video_id 'talk', only 'other'"),
+        ("talk", 900, "none of the given boxes .* 5.0 s"),
+    ):
         (tmp_path / "boxes.csv").write_text(f"{name},{time},0,0,1,1,NOT_SPEAKING,x")
         with pytest.raises(InputError, match=cause):
             detector(video, tracks=tmp_path / "boxes.csv")

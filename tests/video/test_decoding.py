@@ -38,6 +38,7 @@ def notes(path):
         ("full-range.avi", {"codec": "mjpeg", "pixels": "yuvj420p", "options": {"qmax": "2"}}),
         ("rgb.mov", {"codec": "png", "pixels": "rgb24"}),
         ("raw.h264", {}),
+        ("bt2020.mkv", {"pixels": "yuv420p10le", "options": {"x264-params": "colormatrix=bt2020c:transfer=smpte2084"}}),
     ],
 )
 def test_every_pixel_format_gives_the_same_picture(tmp_path, name, settings):
@@ -75,6 +76,15 @@ def test_joined_recordings_of_two_sizes_play_on(tmp_path):
     pictures = list(Video(tmp_path / "both.ts").pictures())
     np.testing.assert_allclose([picture.time for picture in pictures], np.arange(50) / 25, atol=1e-6)
     assert abs(pictures[-1].rgb(pictures[-1].whole(320, 240), 320, 240).astype(int) - PICTURE).mean() < 6
+
+
+def test_joined_recordings_stay_in_step_with_their_sound(tmp_path):
+    click = np.zeros(round(1.3 * RATE), np.float32)
+    click[RATE // 2] = 0.9
+    (tmp_path / "all.ts").write_bytes(3 * write_video(tmp_path / "one.ts", [TINY] * 25, sound=click).read_bytes())
+    starts = np.array([picture.time for picture in Video(tmp_path / "all.ts").pictures()])[::25]
+    clicks = np.flatnonzero(read_audio(tmp_path / "all.ts") > 0.4) / RATE
+    np.testing.assert_allclose(clicks - starts, [0.5] * 3, atol=2e-3)
 
 
 @pytest.mark.parametrize(

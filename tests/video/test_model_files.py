@@ -3,14 +3,14 @@ import subprocess
 import zipfile
 from pathlib import Path
 
+import av
 import numpy as np
 import pytest
-from media import scene
 
 from mmfuse_asd.errors import InputError
-from mmfuse_asd.video import model_files, networks
+from mmfuse_asd.preprocessing import LANDMARK_POINTS, Preprocessing
+from mmfuse_asd.video import model_files, read_tracks
 from mmfuse_asd.video.model_files import DETECTOR, FOLDER_SETTING, MESH, model_bytes
-from mmfuse_asd.video.picture import Picture
 
 
 @pytest.fixture
@@ -63,21 +63,21 @@ def test_offline_the_error_names_the_setting_and_the_setting_works(tmp_path, ind
 OFFICIAL = """
 import sys, mediapipe, numpy
 with mediapipe.solutions.face_mesh.FaceMesh() as mesh:
-    for _ in range(5):
-        face = mesh.process(numpy.load(sys.argv[1])).multi_face_landmarks[0]
-numpy.save(sys.argv[2], [[point.x, point.y, point.z] for point in face.landmark])
+    faces = [mesh.process(image).multi_face_landmarks[0] for image in numpy.load(sys.argv[1])]
+numpy.save(sys.argv[2], [[[point.x, point.y, point.z] for point in face.landmark] for face in faces])
 """
 
 
 @pytest.mark.skipif(
     not os.environ.get("MMFUSE_TEST_MEDIAPIPE"), reason="set MMFUSE_TEST_MEDIAPIPE to a Python with mediapipe 0.10.21"
 )
-def test_landmarks_match_the_mediapipe_package(tmp_path):
-    image = scene((250, 200, 150), size=(480, 400))
-    np.save(tmp_path / "image.npy", image)
-    command = [os.environ["MMFUSE_TEST_MEDIAPIPE"], "-c", OFFICIAL, tmp_path / "image.npy", tmp_path / "points.npy"]
+def test_landmarks_match_the_mediapipe_package(tmp_path, data_dir):
+    clip = data_dir / "grid/s2/swwp2s.mp4"
+    with av.open(clip) as container:
+        np.save(tmp_path / "images.npy", [frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)])
+    command = [os.environ["MMFUSE_TEST_MEDIAPIPE"], "-c", OFFICIAL, tmp_path / "images.npy", tmp_path / "points.npy"]
     subprocess.run(command, check=True)
-    picture = Picture.from_rgb(image)
-    face = networks.confirm(picture, networks.scan(picture, tiled=False)[0])
-    distances = np.linalg.norm(face.points - np.load(tmp_path / "points.npy") * [480, 400, 480], axis=1)
-    assert distances.mean() < 0.005 * 150
+    official = np.load(tmp_path / "points.npy")[:, LANDMARK_POINTS] * [360, 288, 360]
+    (track,) = read_tracks(clip, Preprocessing(inputs=("landmarks",)))
+    # The face is 140 px high.
+    assert np.linalg.norm(track.clip.landmarks - official, axis=-1).mean() < 0.25

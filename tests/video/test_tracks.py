@@ -143,14 +143,18 @@ def test_late_boxes_are_reached_by_seeking_and_those_past_the_end_are_noted(tmp_
     path = write_video(tmp_path / "a.mkv", images, fps=5, sound=noise(60), options={"g": "10", "crf": "1"})
     box = np.tile([0.2, 0.2, 0.8, 0.8], (4, 1))
     boxes = {"a": (np.array([50, 51, 54, 54.2]), box), "b": (np.array([59, 59.8, 61, 62]), box)}
-    reader = FaceReader(path, Preprocessing(inputs=("face",)), boxes)
-    a, b = reader.tracks()
+    reader = FaceReader(path, Preprocessing(inputs=("face",)), boxes | {"c": (np.arange(49, 57, 2), box)})
+    a, c, b = reader.tracks()
+    assert c.clip.times.tolist() == [49, 51, 53, 55]
     np.testing.assert_allclose(a.clip.times, [50, 50.2, 50.4, 50.6, 50.8, 51, 54, 54.2])
     np.testing.assert_allclose(a.clip.face[:, 9, 9], 40 + a.clip.times.astype(int), atol=1)
     assert a.clip.audio_start == 48
     np.testing.assert_array_equal(a.clip.audio, noise(60)[48 * RATE : 58 * RATE])
     assert b.times.tolist() == [59, 59.8]
-    assert reader.notes() == ["2 of the 4 boxes of track b lie outside the video"]
+    assert reader.notes() == [
+        "2 of the 4 boxes of track b lie outside the video",
+        "the boxes of track c are over 1 s apart, so the frames between them were not used",
+    ]
     assert reader.audio.spans[0][0] > 30
 
 
