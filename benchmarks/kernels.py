@@ -20,9 +20,11 @@ import triton
 from triton.backends.compiler import GPUTarget
 
 from mmfuse import alibi_slopes, rope_frequencies
+from mmfuse.backends import Plan
 from mmfuse.backends import triton as backend
 from mmfuse.backends.triton import launch, tiles
-from mmfuse.timeline import Window, make_timeline
+from mmfuse.clock import Rounding
+from mmfuse.timeline import Window
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 # What each variant turns on. Between them they take both sides of every compile-time branch.
@@ -50,20 +52,15 @@ def compile_step(card: int, dtype: torch.dtype, dim: int, features: set[str], sh
     triton.runtime.driver.set_active(driver)
     batch, heads, length = shape
     q, k, v = (torch.zeros(batch, heads, length, dim, dtype=dtype) for _ in range(3))
-    queries, keys = (
-        make_timeline(
-            torch.zeros(batch, length, dtype=torch.float64),
-            rope_frequencies(dim, 0.04) if "rope" in features else None,
-            sort="order" in features,
-            masked="mask" in features,
-            dtype=dtype,
-            device=q.device,
-        )
-        for _ in range(2)
+    frequencies = rope_frequencies(dim, 0.04) if "rope" in features else None
+    plan = Plan(
+        "reference", (batch, heads, length, length, dim), dtype, q.device, alibi_slopes(heads, 0.04), frequencies, None
     )
-    window = Window(1.0, 0.0) if "window" in features else None
+    plan.sorts = "order" in features
+    queries, keys = (plan.timeline(torch.zeros(batch, length).double(), "mask" in features) for _ in range(2))
+    window = Window(1.0, 0.0, Rounding(0.0, 0.0)) if "window" in features else None
     clocks = backend.clock_arguments(queries if "cross" in features else keys, keys, window)
-    inputs = (q, k, v, alibi_slopes(heads, 0.04), *clocks, dim**-0.5)
+    inputs = (q, k, v, plan.slopes, *clocks, plan.scale)
     with (
         mock.patch.object(triton.JITFunction, "run", compile_only),
         mock.patch.object(tiles, "capability", lambda device: divmod(card, 10)),

@@ -5,10 +5,10 @@ import math
 import torch
 from torch import Tensor
 
-from mmfuse import backends
+from mmfuse.backends import Plan
 from mmfuse.checks import check_device, check_mask, check_positive, check_shape, check_tensor, check_window, require
 from mmfuse.clock import Stamps, align, check_times, clock_device
-from mmfuse.timeline import make_timeline, make_window
+from mmfuse.timeline import Window
 from mmfuse.timing import check_frequencies, wide
 
 
@@ -71,23 +71,18 @@ def joint_attention(
         query_mask = mask
     if scale is not None:
         check_positive("scale", scale)
-    backend = backends.resolve_backend(backend, device=device, dtype=dtype, head_dim=dim)
     slopes, frequencies, pace = _rates(slopes, frequencies, q)
 
     stamps = [Stamps("times", times, mask, times.dtype)]
     if query_times is not None:
         stamps.append(Stamps("query_times", query_times, query_mask, query_times.dtype))
     clocks, rounding = align(stamps, pace)
-    sort = backends.needs_sorting(backend, batch * heads * count * length)
-    timelines = [
-        make_timeline(clock, frequencies, sort=sort, masked=part.mask is not None, dtype=dtype, device=device)
-        for clock, part in zip(clocks, stamps, strict=True)
-    ]
-    if backend != "triton":  # the kernels never read an absent token
+    reach = None if window is None else Window(*window, rounding)
+    plan = Plan(backend, (batch, heads, count, length, dim), dtype, device, slopes, frequencies, reach, scale)
+    timelines = [plan.timeline(clock, part.mask is not None) for clock, part in zip(clocks, stamps, strict=True)]
+    if plan.backend != "triton":  # the kernels never read an absent token
         q, k, v = _cleared(q, query_mask), _cleared(k, mask), _cleared(v, mask)
-    reach = make_window(window, rounding)
-    scale = dim**-0.5 if scale is None else float(scale)
-    return backends.prepare(backend, timelines[-1], timelines[0], slopes, reach, scale, is_sorted=sort)(q, k, v)
+    return plan.attention(timelines[-1], timelines[0])(q, k, v)
 
 
 def compute_dtype(x: Tensor) -> torch.dtype:

@@ -70,9 +70,13 @@ def check_window(window: tuple[float, float] | None) -> None:
         )
 
 
+def exporting_onnx() -> bool:
+    return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
+
+
 def require(holds: Tensor, message: str) -> None:
     """Check a value without waiting for a GPU: there, and in compiled code, a failure is an assertion."""
-    if torch.compiler.is_exporting():
+    if exporting_onnx():  # it has no assertions
         return
     if torch.compiler.is_compiling() or holds.device.type != "cpu":
         torch._assert_async(holds.all(), message)

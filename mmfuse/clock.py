@@ -22,6 +22,19 @@ class Stamps(NamedTuple):
     stored_as: torch.dtype  # the coarsest type that the times have passed through
 
 
+class Rounding(NamedTuple):
+    """How far storing has moved timestamps: by up to ``eps * (|origin| + t)`` at a time ``t`` after the origin."""
+
+    eps: Tensor | float  # [B, 1] if it depends on which streams a sample has
+    origin: Tensor | float  # [B or 1, 1]
+
+    def shifted(self, times: Tensor, by: float, side: int) -> Tensor:
+        """Return ``times + by``, and beyond that towards ``side`` by as much as two timestamps may be off."""
+        # The cap keeps an endless shift from turning an absent token's infinite time into NaN.
+        by, slack = max(-1e30, min(float(by), 1e30)), 2 * side * self.eps
+        return times * (1 + slack) + (by + slack * (abs(self.origin) + abs(by)))
+
+
 def clock_device(device: torch.device) -> torch.device:
     """Where float64 times are kept for tensors on ``device``: Apple GPUs have no float64."""
     return torch.device("cpu") if device.type == "mps" else device
@@ -38,7 +51,7 @@ def check_times(name: str, times: Tensor, batch: int, length: int, device: torch
         raise ValueError(f"{name} require a gradient, but none is computed for times; detach them")
 
 
-def align(parts: Sequence[Stamps], pace: float | Tensor) -> tuple[list[Tensor], Tensor | float]:
+def align(parts: Sequence[Stamps], pace: float | Tensor) -> tuple[list[Tensor], Rounding]:
     """Put several sets of timestamps on one clock that starts at each sample's earliest present token.
 
     Args:
@@ -46,15 +59,14 @@ def align(parts: Sequence[Stamps], pace: float | Tensor) -> tuple[list[Tensor], 
         pace: time units per unit of the timestamps, to judge whether they are fine enough.
 
     Returns:
-        Each part's times as float64 ``[B or 1, L]``, infinite where a token is absent; and how far rounding may have
-        moved a sample's timestamps, ``[B or 1, 1]``.
+        Each part's times as float64 ``[B or 1, L]``, infinite where a token is absent; and their rounding.
     """
     first = parts[0]
     floating = first.times.is_floating_point()
     device = clock_device(first.times.device)
     # Integers stay integers until the origin is off: float64 cannot hold Unix nanoseconds.
     dtype, never = (torch.float64, math.inf) if floating else (torch.int64, torch.iinfo(torch.int64).max)
-    clocks, earliest, roundings = [], [], []
+    clocks, earliest = [], []
     for part in parts:
         if part.times.is_floating_point() != floating:
             raise ValueError(
@@ -64,31 +76,37 @@ def align(parts: Sequence[Stamps], pace: float | Tensor) -> tuple[list[Tensor], 
         times = torch.atleast_2d(part.times.to(device).to(dtype))
         mask = None if part.mask is None else part.mask.to(device)
         clocks.append(times if mask is None else times.where(mask, never))
-        if times.shape[1] > 0:
-            earliest.append(clocks[-1].amin(1, keepdim=True))
-            if floating:
-                roundings.append(_rounding(part, times if mask is None else times.where(mask, 0), pace))
+        if times.shape[1] == 0:
+            earliest.append(clocks[-1].new_full((clocks[-1].shape[0], 1), never))
+            continue
+        earliest.append(clocks[-1].amin(1, keepdim=True))
+        if floating:
+            _check_resolution(part, times if mask is None else times.where(mask, 0), pace)
 
-    origin = earliest[0] if earliest else clocks[0].new_zeros(1, 1)
+    origin = earliest[0]
     for time in earliest[1:]:
         origin = origin.minimum(time)
-    rounding = roundings[0] if roundings else 0.0
-    for amount in roundings[1:]:
-        rounding = amount.maximum(torch.as_tensor(rounding))
-    if floating:
-        origin = origin.clamp(max=torch.finfo(dtype).max)  # finite even if nothing is present
-        return [times - origin for times in clocks], rounding
-    return [(times - origin).double().where(times != never, math.inf) for times in clocks], rounding
+    if not floating:
+        return [(times - origin).double().where(times != never, math.inf) for times in clocks], Rounding(0.0, 0.0)
+    origin = origin.nan_to_num(posinf=0.0)
+    return [times - origin for times in clocks], Rounding(_coarsest(parts, device), origin)
 
 
-def _rounding(part: Stamps, times: Tensor, pace: float | Tensor) -> Tensor:
-    largest = times.abs().amax(1, keepdim=True)
-    rounding = largest * torch.finfo(part.stored_as).eps
+def _coarsest(parts: Sequence[Stamps], device: torch.device) -> Tensor | float:
+    fine, coarse = torch.finfo(torch.float64).eps, torch.finfo(torch.float32).eps
+    narrow = [part for part in parts if part.stored_as == torch.float32 and part.times.shape[-1] > 0]
+    masks = [part.mask for part in narrow if part.mask is not None]
+    if len(masks) < len(narrow) or len(narrow) in (0, len(parts)):
+        return coarse if narrow else fine
+    # A stream that is wholly masked must count as little as one left out.
+    return torch.cat(masks, dim=1).any(1, keepdim=True).to(device).double() * (coarse - fine) + fine
+
+
+def _check_resolution(part: Stamps, times: Tensor, pace: float | Tensor) -> None:
     # One comparison serves both checks, as it fails for NaN and infinity too.
     require(
-        rounding * pace <= 1 / RESOLUTION,
+        times.abs().amax(1) * pace <= 1 / (RESOLUTION * torch.finfo(part.stored_as).eps),
         f"{part.name} must be finite wherever a token is present, and resolve 1/{RESOLUTION} of the time unit. "
         f"These are not finite, or too large for {part.stored_as}: mask the tokens that have no time, "
         "and keep Unix times in float64 or int64 from their source on",
     )
-    return rounding

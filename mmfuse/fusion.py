@@ -2,13 +2,14 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-from typing import Self
+from typing import NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from mmfuse import backends
 from mmfuse.attention import compute_dtype
+from mmfuse.backends import Attend, Plan, check_backend
 from mmfuse.checks import (
     HALF,
     check_count,
@@ -20,15 +21,23 @@ from mmfuse.checks import (
     check_window,
     require,
 )
-from mmfuse.clock import Stamps, align, check_times, clock_device
+from mmfuse.clock import Rounding, Stamps, align, check_times, clock_device
 from mmfuse.dropout import ModalityDropout
 from mmfuse.layers import FusionLayer, StreamInput
 from mmfuse.stream import Stream, given_streams
-from mmfuse.timeline import Timeline, invert, make_timeline, make_window, take
+from mmfuse.timeline import Window, invert, take
 from mmfuse.timing import alibi_slopes, rope_frequencies, wide
 
 # A stream that starts at 0 by default, and ends this many time units from the nearest query, is on another clock.
 _FAR = 256
+
+
+class _Sequence(NamedTuple):
+    tokens: Tensor  # [B, N, dim], in time order if the back end sorts
+    order: Tensor | None  # each token's place before sorting: streams as declared, then queries
+    body: Attend  # attention among all tokens
+    last: Attend  # attention from the queries alone
+    rows: Tensor  # [B or 1, Q]: where the queries lie
 
 
 class JointFusion(nn.Module):
@@ -52,6 +61,7 @@ class JointFusion(nn.Module):
         rope_base: see :func:`rope_frequencies`; None for no RoPE.
         window: ``(past, future)``: how far a token sees in each layer.
         backend: see :func:`resolve_backend`.
+        checkpoint: keep only each layer's input for the backward pass, and compute the rest again.
 
     Example:
         >>> fusion = JointFusion({"audio": 80, "video": 512, "imu": 6}, time_unit=0.04)
@@ -76,6 +86,7 @@ class JointFusion(nn.Module):
         rope_base: float | None = 10000,
         window: tuple[float, float] | None = None,
         backend: str = "auto",
+        checkpoint: bool = False,
     ) -> None:
         super().__init__()
         if not isinstance(streams, Mapping) or not streams or not all(isinstance(name, str) for name in streams):
@@ -90,8 +101,8 @@ class JointFusion(nn.Module):
         check_positive("time_unit", time_unit)
         check_fraction("dropout", dropout)
         check_window(window)
-        backends.check_backend(backend)
-        self.streams = dict(streams)
+        check_backend(backend)
+        self.streams, self.checkpoint = dict(streams), checkpoint
         self.time_unit, self.dim, self.heads, self.window, self.backend = time_unit, dim, heads, window, backend
 
         if modality_dropout is not None and not isinstance(modality_dropout, ModalityDropout):
@@ -133,58 +144,58 @@ class JointFusion(nn.Module):
             ``[B, Q, dim]``; zeros for absent queries.
         """
         given = given_streams(streams)
-        batch = self._check_inputs(given, query_times, query_mask)
         if self.modality_dropout is not None and self.training:
             given = self.modality_dropout(given)
-        given = {name: given[name] for name in self.streams if name in given}
-        count = query_times.shape[-1]
-
-        stamps = [stream._stamps(f'stream "{name}"') for name, stream in given.items()]
-        stamps.append(Stamps("query_times", query_times, query_mask, query_times.dtype))
-        clocks, rounding = align(stamps, 1 / self.time_unit)
-        tokens = torch.cat([*self._embed(given, batch), self.query.expand(batch, count, -1)], dim=1)
-        length, dtype, device = tokens.shape[1], compute_dtype(self.query), tokens.device
-
-        backend = backends.resolve_backend(self.backend, device=device, dtype=dtype, head_dim=self.dim // self.heads)
-        sort = backends.needs_sorting(backend, batch * self.heads * length * length)
-        slopes = self.slopes.to(wide(dtype)).to(device)
-        window = make_window(self.window, rounding)
-
-        def timeline(times: Tensor, masked: bool) -> Timeline:
-            return make_timeline(times, self.frequencies, sort=sort, masked=masked, dtype=dtype, device=device)
-
-        def attention(queries: Timeline) -> backends.Attend:
-            scale = (self.dim // self.heads) ** -0.5
-            return backends.prepare(backend, queries, keys, slopes, window, scale, is_sorted=sort)
-
-        # Sort once, and stay sorted through all layers.
-        keys = timeline(torch.cat(clocks, dim=1), masked=any(part.mask is not None for part in stamps))
-        tokens = take(tokens, keys.order)
-        places = torch.arange(length, device=device)[None] if keys.order is None else invert(keys.order)
-        keys = keys._replace(order=None)
-        *body, last = self.layers
-        if body:
-            attend = attention(keys)
-            for layer in body:
-                tokens = layer(tokens, attend)
-        # Nothing reads the other rows of the last layer.
-        queries = timeline(clocks[-1], masked=query_mask is not None)
-        fused: Tensor = self.norm(last(tokens, attention(queries), places[:, length - count :]))
+        tokens, _, body, last, rows = self._arrange(given, query_times, query_mask)
+        for layer in self.layers:
+            # Nothing reads the other rows of the last layer.
+            arguments = (tokens, last, rows) if layer is self.layers[-1] else (tokens, body)
+            again = self.checkpoint and torch.is_grad_enabled()
+            tokens = checkpoint(layer, *arguments, use_reentrant=False) if again else layer(*arguments)
+        fused: Tensor = self.norm(tokens)
         return fused if query_mask is None else fused.where(query_mask[..., None], 0)
 
     def extra_repr(self) -> str:
         return f"streams={self.streams}, time_unit={self.time_unit}, window={self.window}, backend={self.backend!r}"
 
-    def _embed(self, given: dict[str, Stream], batch: int) -> list[Tensor]:
-        tokens = []
+    def _arrange(self, given: dict[str, Stream], query_times: Tensor, query_mask: Tensor | None) -> "_Sequence":
+        """Join all tokens and sort them by time, once for all layers."""
+        batch = self._check_inputs(given, query_times, query_mask)
+        for name, stream in given.items():
+            self._check_start(name, stream, query_times, query_mask)
+        stamps = [given[name]._stamps(f'stream "{name}"') for name in self.streams if name in given]
+        stamps.append(Stamps("query_times", query_times, query_mask, query_times.dtype))
+        clocks, rounding = align(stamps, 1 / self.time_unit)
+
+        parts = []
         for name, width in self.streams.items():
-            embed = self.inputs[_key(name)]
             if name in given:
-                tokens.append(embed(given[name].features, given[name].mask))
-            elif torch.is_grad_enabled():
+                parts.append(self._embed(name, given[name].features, given[name].mask))
+            elif torch.is_grad_enabled() and not torch.compiler.is_exporting():
                 # No tokens, but the parameters join the graph, as DistributedDataParallel requires.
-                tokens.append(embed(self.query.new_zeros(batch, 0, width), None))
+                parts.append(self._embed(name, self.query.new_zeros(batch, 0, width), None))
+        count = query_times.shape[-1]
+        tokens = torch.cat([*parts, self.query.expand(batch, count, -1)], dim=1)
+        length = tokens.shape[1]
+
+        plan = self._plan(batch, length, length, rounding)
+        keys = plan.timeline(torch.cat(clocks, dim=1), masked=any(part.mask is not None for part in stamps))
+        order, keys = keys.order, keys._replace(order=None)
+        rows = torch.arange(length - count, length, device=tokens.device)[None]
+        rows = rows if order is None else invert(order).index_select(1, rows[0])
+        last = plan.attention(plan.timeline(clocks[-1], masked=query_mask is not None), keys)
+        body = plan.attention(keys, keys) if len(self.layers) > 1 else last
+        return _Sequence(take(tokens, order), order, body, last, rows)
+
+    def _embed(self, name: str, features: Tensor, mask: Tensor | None) -> Tensor:
+        tokens: Tensor = self.inputs[_key(name)](features, mask)
         return tokens
+
+    def _plan(self, batch: int, queries: int, keys: int, rounding: Rounding) -> Plan:
+        shape = (batch, self.heads, queries, keys, self.dim // self.heads)
+        window = None if self.window is None else Window(*self.window, rounding)
+        dtype, device = compute_dtype(self.query), self.query.device
+        return Plan(self.backend, shape, dtype, device, self.slopes, self.frequencies, window)
 
     def _check_names(self, names: Mapping[str, object], where: str) -> None:
         for name in names:
@@ -209,8 +220,6 @@ class JointFusion(nn.Module):
                 )
         check_times("query_times", query_times, batch, query_times.shape[-1], device)
         check_mask("query_mask", query_mask, batch, query_times.shape[-1], device)
-        for name, stream in given.items():
-            self._check_start(name, stream, query_times, query_mask)
         return batch
 
     def _check_start(self, name: str, stream: Stream, query_times: Tensor, query_mask: Tensor | None) -> None:
@@ -229,7 +238,7 @@ class JointFusion(nn.Module):
         if stream.mask is not None:
             lost = lost & stream.mask.any(-1).to(far.device)
         require(
-            ~lost.to(clock_device(far.device)),
+            ~lost,
             f'stream "{name}" starts at the default of 0, more than {_FAR} time units from every query; '
             "pass its start on the queries' clock, or its times if it really lies that far away",
         )

@@ -50,7 +50,8 @@ def resample(stream: Stream, times: Tensor, *, max_gap: float | None = None) -> 
     before = (after - 1) % known.shape[1]
     since, until = ((known.gather(1, side) - wanted).abs().nan_to_num(math.inf, math.inf) for side in (before, after))
 
-    limit = torch.finfo(torch.float64).max if max_gap is None else max_gap + 2 * rounding
+    finite = wanted.nan_to_num(posinf=0.0)
+    limit = rounding.shifted(finite, max_gap or math.inf, 1) - finite
     present = (since.minimum(until) <= limit / 2) | (since + until <= limit)
     weight = torch.where(since + until <= limit, since / (since + until), (until < since).double())
     left, right = (

@@ -1,12 +1,13 @@
 """A batch of feature sequences with their times."""
 
-import copy
 import math
-from collections.abc import Mapping
+from collections.abc import Callable, Iterable, Mapping
 from numbers import Real
+from typing import Any
 
 import torch
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
 from mmfuse.checks import HALF, check_device, check_mask, check_positive, check_shape, check_tensor
 from mmfuse.clock import Stamps, check_times, clock_device
@@ -65,9 +66,27 @@ class Stream:
         """Return the stream with tokens absent also where ``keep``, ``[B, L]`` or ``[B, 1]``, is False."""
         batch, length, _ = self.features.shape
         check_mask("keep", keep, batch, length, self.features.device)
-        stream = copy.copy(self)
-        stream.mask = keep if self.mask is None else self.mask & keep
-        return stream
+        mask = keep if self.mask is None else self.mask & keep
+        return Stream(self.features, self._times, rate=self.rate, start=self.start, mask=mask)
+
+    def to(self, *args: Any, **kwargs: Any) -> "Stream":
+        """Move the stream as ``Tensor.to`` moves its features. A dtype applies to the features alone, never to times."""
+        features = self.features.to(*args, **kwargs)
+        non_blocking = kwargs.get("non_blocking", False)
+
+        def move(name: str, tensor: Tensor) -> Tensor:
+            device = features.device if name == "mask" else clock_device(features.device)
+            return features if name == "features" else tensor.to(device, non_blocking=non_blocking)
+
+        return self._map(move)
+
+    def pin_memory(self) -> "Stream":
+        """Return the stream in pinned memory. ``DataLoader(pin_memory=True)`` calls this."""
+        return self._map(lambda _, tensor: tensor.pin_memory())
+
+    def _map(self, function: Callable[[str, Tensor], Tensor]) -> "Stream":
+        leaves, context = _flatten(self)
+        return _unflatten([function(key.name, leaf) for key, leaf in leaves], context)
 
     def __repr__(self) -> str:
         clock = f"rate={self.rate}" if self._times is None else f"times={list(self._times.shape)}"
@@ -99,6 +118,34 @@ class Stream:
         times = self.times
         narrow_start = isinstance(self.start, Tensor) and self.start.dtype == torch.float32
         return Stamps(f"times of {name}", times, self.mask, torch.float32 if narrow_start else times.dtype)
+
+
+def _flatten(stream: Stream) -> tuple[list[tuple[Any, Any]], list[Any]]:
+    """The leaves are the tensors that the stream has; a rate and a plain start belong to the structure."""
+    fields = {"features": stream.features, "_times": stream._times, "start": stream.start, "mask": stream.mask}
+    start = stream.start if isinstance(stream.start, Real) else None
+    leaves = {name: value for name, value in fields.items() if value is not None and value is not start}
+    return [(pytree.GetAttrKey(name), leaf) for name, leaf in leaves.items()], [list(leaves), stream.rate, start]
+
+
+def _flatten_without_keys(stream: Stream) -> tuple[list[Any], list[Any]]:
+    leaves, context = _flatten(stream)
+    return [leaf for _, leaf in leaves], context
+
+
+def _unflatten(leaves: Iterable[Any], context: list[Any]) -> Stream:
+    stream = object.__new__(Stream)  # unchecked, since tools put other things than tensors in the leaves
+    names, stream.rate, stream.start = context
+    stream._times = stream.mask = None
+    for name, leaf in zip(names, leaves, strict=True):
+        setattr(stream, name, leaf)
+    return stream
+
+
+pytree.register_pytree_node(
+    Stream, _flatten_without_keys, _unflatten, serialized_type_name="mmfuse.Stream", flatten_with_keys_fn=_flatten
+)
+torch.serialization.add_safe_globals([Stream])
 
 
 def given_streams(streams: Mapping[str, Stream | None]) -> dict[str, Stream]:

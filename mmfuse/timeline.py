@@ -6,7 +6,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mmfuse.timing import rope_table
+from mmfuse.clock import Rounding
 
 
 class Timeline(NamedTuple):
@@ -24,41 +24,23 @@ class Timeline(NamedTuple):
 
 
 class Window(NamedTuple):
-    """How far before and after its own time a query sees; numbers, or ``[B, 1]``."""
+    """How far before and after its own time a query sees."""
 
-    past: Tensor | float
-    future: Tensor | float
+    past: float
+    future: float
+    rounding: Rounding
 
-
-def make_timeline(
-    times: Tensor, frequencies: Tensor | None, *, sort: bool, masked: bool, dtype: torch.dtype, device: torch.device
-) -> Timeline:
-    """Sort times from :func:`mmfuse.clock.align`, and tabulate RoPE for activations of ``dtype`` on ``device``."""
-    order = None
-    if sort:
-        times, order = times.contiguous().sort(stable=True)
-        order = order.to(device)
-    if frequencies is None:
-        return Timeline(times, order, None, None, masked)
-    finite = times.where(times < math.inf, 0) if masked else times
-    return Timeline(times, order, *rope_table(finite, frequencies, dtype, device), masked)
-
-
-def make_window(window: tuple[float, float] | None, rounding: Tensor | float) -> Window | None:
-    """Widen a window by the clock's rounding, so that a token on its very edge is always inside."""
-    if window is None:
-        return None
-    # The cap keeps an endless window from turning an absent token's infinite time into NaN.
-    past, future = (min(float(side), 1e30) + 2 * rounding for side in window)
-    return Window(past, future)
+    def edges(self, times: Tensor) -> tuple[Tensor, Tensor]:
+        """The earliest and latest times seen. A token on the very edge is inside, however its time was rounded."""
+        return self.rounding.shifted(times, -self.past, -1), self.rounding.shifted(times, self.future, 1)
 
 
 def visible_spans(queries: Timeline, keys: Timeline, window: Window | None) -> Tensor | None:
     """Return the first key in each query's window and the first beyond it, ``[B, 2, N]``. Both sides are sorted."""
     if window is None:
         return None
-    first = torch.searchsorted(keys.times, queries.times - window.past)
-    stop = torch.searchsorted(keys.times, queries.times + window.future, right=True)
+    earliest, latest = window.edges(queries.times)
+    first, stop = torch.searchsorted(keys.times, earliest), torch.searchsorted(keys.times, latest, right=True)
     return torch.stack((first, stop), dim=1)
 
 

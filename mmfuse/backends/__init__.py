@@ -10,8 +10,10 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from mmfuse.backends import chunked, reference, triton
+from mmfuse.backends import blocks, chunked, reference, triton
+from mmfuse.checks import exporting_onnx
 from mmfuse.timeline import Timeline, Window
+from mmfuse.timing import rope_table, wide
 
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
@@ -26,7 +28,7 @@ def resolve_backend(
     """Name the back end that runs for such tensors, or raise if the one asked for cannot.
 
     ``auto`` is ``triton`` on NVIDIA GPUs from Ampere on, for float32, float16 and bfloat16 with head dims up to 128,
-    and ``chunked`` everywhere else. Both are linear in memory.
+    and ``chunked`` everywhere else. Both are linear in memory. An export to ONNX always takes ``reference``.
 
     Example:
         >>> resolve_backend(device="cpu")
@@ -34,6 +36,8 @@ def resolve_backend(
     """
     check_backend(backend)
     device = torch.device(device)
+    if exporting_onnx():
+        return "reference"
     if backend == "auto":
         return "triton" if device.type == "cuda" and not _triton_obstacle(device, dtype, head_dim) else "chunked"
     if backend == "triton" and (obstacle := _triton_obstacle(device, dtype, head_dim)):
@@ -66,27 +70,52 @@ def _triton_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) ->
     return None
 
 
-def needs_sorting(backend: str, scores: int) -> bool:
-    """Whether ``backend`` wants sorted timelines for a call with this many scores in all."""
-    if backend in ("chunked", "xformers"):
-        return torch.compiler.is_compiling() or scores > chunked.BLOCK_SCORES
-    return backend == "triton"
+class Plan:
+    """Everything about an attention but its tokens.
 
+    Args:
+        backend: the one asked for, perhaps ``auto``.
+        shape: ``(B, H, queries, keys, D)`` of the largest call.
+    """
 
-def prepare(
-    backend: str,
-    queries: Timeline,
-    keys: Timeline,
-    slopes: Tensor,
-    window: Window | None,
-    scale: float,
-    *,
-    is_sorted: bool,
-) -> Attend:
-    """Return attention as a function of q, k and v, ``[B, H, N, D]``. Only Triton takes NaN in absent tokens."""
-    if backend == "triton":
-        return triton.prepare(queries, keys, slopes, window, scale)
-    if is_sorted:
-        return chunked.prepare(queries, keys, slopes, window, scale, backend)
-    inner = reference.softmax_attention if backend == "reference" else chunked.INNER[backend]
-    return reference.prepare(queries, keys, slopes, window, scale, inner)
+    def __init__(
+        self,
+        backend: str,
+        shape: tuple[int, int, int, int, int],
+        dtype: torch.dtype,
+        device: torch.device,
+        slopes: Tensor,
+        frequencies: Tensor | None,
+        window: Window | None,
+        scale: float | None = None,
+    ) -> None:
+        batch, heads, queries, keys, dim = shape
+        self.backend = resolve_backend(backend, device=device, dtype=dtype, head_dim=dim)
+        self.dtype, self.device, self.frequencies, self.window = dtype, device, frequencies, window
+        self.slopes = slopes.to(wide(dtype)).to(device)
+        self.scale = int(dim) ** -0.5 if scale is None else float(scale)
+        if self.backend in chunked.INNER:
+            # Sorting gains nothing if one block holds all scores. Compiled code must serve every length.
+            self.sorts = torch.compiler.is_compiling() or batch * heads * queries * keys > blocks.BLOCK_SCORES
+        else:
+            self.sorts = self.backend == "triton"
+
+    def timeline(self, times: Tensor, masked: bool) -> Timeline:
+        """Sort times from :func:`mmfuse.clock.align` if the back end wants that, and tabulate RoPE."""
+        order = None
+        if self.sorts:
+            times, order = times.contiguous().sort(stable=True)
+            order = order.to(self.device)
+        if self.frequencies is None:
+            return Timeline(times, order, None, None, masked)
+        finite = times.nan_to_num(posinf=0.0) if masked else times
+        return Timeline(times, order, *rope_table(finite, self.frequencies, self.dtype, self.device), masked)
+
+    def attention(self, queries: Timeline, keys: Timeline) -> Attend:
+        """Return attention as a function of q, k and v, ``[B, H, N, D]``. Only Triton takes NaN in absent tokens."""
+        settings = (queries, keys, self.slopes, self.window, self.scale)
+        if self.backend == "triton":
+            return triton.prepare(*settings)
+        if self.sorts:
+            return chunked.prepare(*settings, self.backend)
+        return reference.prepare(*settings, chunked.INNER.get(self.backend, reference.softmax_attention))

@@ -9,12 +9,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmfuse.backends.blocks import BLOCK_SCORES, Scratch, blocks
+from mmfuse.backends.blocks import Scratch, blocks
 from mmfuse.backends.ops import define
 from mmfuse.timeline import Timeline, Window, invert, take, visible_spans
 from mmfuse.timing import rotate
-
-__all__ = ["BLOCK_SCORES", "INNER", "prepare"]
 
 
 def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> Tensor:

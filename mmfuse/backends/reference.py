@@ -27,8 +27,8 @@ def prepare(
     if queries.masked or keys.masked or window is not None:
         seen = queries.present[:, :, None] & keys.present[:, None]
         if window is not None:
-            seen = seen & (keys.times[:, None] >= (queries.times - window.past)[:, :, None])
-            seen = seen & (keys.times[:, None] <= (queries.times + window.future)[:, :, None])
+            earliest, latest = window.edges(queries.times)
+            seen = seen & (keys.times[:, None] >= earliest[:, :, None]) & (keys.times[:, None] <= latest[:, :, None])
         seen = seen.to(device)
         alive = seen.any(-1, keepdim=True)
         # A row without a key keeps finite scores, and is cleared afterwards: softmax would give it NaN.

@@ -102,6 +102,12 @@ def test_no_queries_give_an_empty_result(backend):
     assert make_fusion(backend)(make_streams(), query_times()[:0]).shape == (2, 0, 32)
 
 
+def test_an_empty_stream_with_a_mask_beside_shared_clocks(backend):
+    fusion, streams = make_fusion(backend), {"audio": make_streams()["audio"]}
+    empty = Stream(torch.zeros(2, 0, 3), rate=1, mask=torch.zeros(2, 0, dtype=torch.bool)).to(DEVICE)
+    close(fusion(streams | {"imu": empty}, query_times()), fusion(streams, query_times()))
+
+
 def test_padding_batch_mates_and_order_change_nothing(backend):
     fusion, streams = make_fusion(backend), make_streams(batch=1)
     crowd = {}

@@ -4,10 +4,9 @@ import math
 
 import pytest
 import torch
-from oracle import DEVICE, assert_as_accurate_as_plain_torch, assert_exact, make_inputs, run
+from oracle import DEVICE, assert_exact, make_inputs, run
 
 from mmfuse import joint_attention
-from mmfuse.backends import chunked
 
 LENGTH = 520
 
@@ -42,10 +41,9 @@ def test_a_crowd_of_weak_keys_counts_together(backend):
     assert_exact(inputs, backend)
 
 
-@pytest.mark.parametrize("slope", [0.0, -0.3])
+@pytest.mark.parametrize("slope", [0.0, -0.05])
 def test_a_slope_of_zero_or_less_skips_nothing(backend, slope):
-    inputs = spread(slopes=torch.tensor([slope]))
-    assert_as_accurate_as_plain_torch(inputs, torch.float32, backend)
+    assert_exact(spread(slopes=torch.tensor([slope])), backend)
 
 
 def test_queries_in_a_gap_or_outside_reach_the_nearest_present_keys(backend):
@@ -72,7 +70,6 @@ def test_far_keys_are_never_read(backend, limit, monkeypatch):
     if backend == "triton":
         pytest.importorskip("triton")
     monkeypatch.setattr("mmfuse.backends.blocks.BLOCK_SCORES", 0)
-    monkeypatch.setattr(chunked, "BLOCK_SCORES", 0)
     monkeypatch.setattr("mmfuse.backends.blocks.chunk_rows", lambda device: 128)
     # A weight of zero times NaN would be NaN, so a clean row has not touched this value. An absent giant sets no bound.
     inputs = spread(mask=torch.arange(LENGTH)[None] != 400, **limit)

@@ -17,7 +17,7 @@ from mmfuse.backends.triton.tokens import (
     padded,
     places_of,
     present_count,
-    reload,
+    rows_again,
     store_rows,
     store_unrotated,
     token_major,
@@ -158,11 +158,11 @@ def differentiate(
     context = (x_tile, y_tile, sums, means, rows, columns, packed_x, packed_y, stream, tl.load(slopes + head), scale)
     state = (tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS], tl.float32))
     state = sweep(state, context, near_begin, near_end, 0, 0, COLUMNS, PRECISION, KEYS, SLOPES, True)
-    state = sweep(state, context, whole_begin, near_begin, near_end, whole_end, COLUMNS, PRECISION, KEYS, SLOPES, False)
     state = sweep(state, context, begin, whole_begin, whole_end, end, COLUMNS, PRECISION, KEYS, SLOPES, True)
+    state = sweep(state, context, whole_begin, near_begin, near_end, whole_end, COLUMNS, PRECISION, KEYS, SLOPES, False)
 
-    reload()
-    inside = index < row_count
+    index = rows_again(start, row_count, ROWS)
+    live, inside = index < row_length, index < row_count
     offsets = token_major(sample, head, places_of(order, clock, index, row_count), row_count, heads, DIM)
     gradient = tl.where(live[:, None], state[0] * scale, 0.0)
     store_unrotated(dx + offsets, gradient, cos, sin, clock * row_count + index, inside, DIM)

@@ -13,7 +13,7 @@ from mmfuse.backends.triton.tokens import (
     padded,
     places_of,
     present_count,
-    reload,
+    rows_again,
     store_rows,
     token_major,
 )
@@ -149,17 +149,18 @@ def attend(
     floor = tl.where(slope > 0, lower - margin - tl.log(present), -float("inf"))
     band = find_band(floor, reach, slope, first_time, last_time, columns[0], norms + stream // COLUMNS, runs, COLUMNS)
     begin, whole_begin, near_begin, near_end, whole_end, end = narrow(runs, band[0], band[1])
-    state = sweep(state, context, whole_begin, near_begin, near_end, whole_end, COLUMNS, PRECISION, False)
-    total, weight, peak = sweep(state, context, begin, whole_begin, whole_end, end, COLUMNS, PRECISION, True)
+    row_stream = (sample * heads + head) * padded(row_count)
+    tl.store(bands + (row_stream + start) // ROWS * 2, begin * COLUMNS)
+    tl.store(bands + (row_stream + start) // ROWS * 2 + 1, end * COLUMNS)
+    # The long loop comes last, when the fewest values are still needed.
+    state = sweep(state, context, begin, whole_begin, whole_end, end, COLUMNS, PRECISION, True)
+    total, weight, peak = sweep(state, context, whole_begin, near_begin, near_end, whole_end, COLUMNS, PRECISION, False)
 
-    reload()
-    alive = live & (weight != 0)
+    index = rows_again(start, row_count, ROWS)
+    alive = (index < row_length) & (weight != 0)
     weight = tl.where(alive, weight, 1.0)
     result = tl.where(alive[:, None], total * (1 / weight)[:, None], 0.0)
     places = places_of(order, clock, index, row_count)
     store_rows(out + token_major(sample, head, places, row_count, heads, DIM), result, index < row_count, DIM)
     # An infinite sum makes every weight of a row zero in the backward pass.
-    row_stream = (sample * heads + head) * padded(row_count)
     tl.store(lse + row_stream + index, tl.where(alive, peak + tl.log2(weight), float("inf")))
-    tl.store(bands + (row_stream + start) // ROWS * 2, begin * COLUMNS)
-    tl.store(bands + (row_stream + start) // ROWS * 2 + 1, end * COLUMNS)

@@ -46,9 +46,12 @@ def places_of(order: tl.tensor, clock: tl.tensor, rows: tl.tensor, count: tl.ten
 
 
 @triton.jit
-def reload() -> None:
-    """Make later loads read memory again. The compiler would else hold earlier ones in registers across the loops."""
-    tl.debug_barrier()
+def rows_again(start: tl.tensor, count: tl.tensor, ROWS: tl.constexpr) -> tl.tensor:
+    """The rows from ``start`` on, in a form that the compiler cannot tell from any other.
+
+    It would otherwise hold the masks, addresses and RoPE table of a kernel's start in registers until its end.
+    """
+    return start + tl.minimum(count, 0) * ROWS + tl.arange(0, ROWS)
 
 
 @triton.jit
