@@ -49,7 +49,7 @@ class ModelConfig:
     slopes: Sequence[float] | None = None
     learn_slopes: bool = False
     rope_base: float | None = 10000.0
-    attention_window: Sequence[float] | None = None
+    attention_window: tuple[float, float] | None = None
     backend: str = "auto"
     dropout: float = 0.1
     skip: bool = True
@@ -139,7 +139,7 @@ class ModelConfig:
             stream, _, option = key.partition("_")
             if key in record:
                 record[key] = _merge(record[key], value.to_dict() if isinstance(value, Preprocessing) else value)
-            elif key in record["preprocessing"]:
+            elif key in record["preprocessing"] and key != "inputs":
                 record["preprocessing"][key] = value
             elif stream in STREAMS and record[stream] is not None:
                 record[stream] = _merge(_named(record[stream]), {option: value})
@@ -160,7 +160,12 @@ class ModelConfig:
 
 
 def _plain(value: Any) -> Any:
-    return json.loads(json.dumps(value, default=os.fspath))
+    def path(other: Any) -> str:
+        if not isinstance(other, os.PathLike):
+            raise InputError(f"{other!r} cannot be saved as a setting; use numbers, text, paths, lists and mappings")
+        return os.fspath(other)
+
+    return json.loads(json.dumps(value, default=path))
 
 
 def _named(settings: Any) -> Any:

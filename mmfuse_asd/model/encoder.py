@@ -54,12 +54,6 @@ class PretrainedEncoder(Encoder):
         """Return the entries of ``state_dict()`` that training leaves as they were loaded."""
         return {name: value for name, value in self.state_dict(keep_vars=True).items() if not value.requires_grad}
 
-    def hold_in_bfloat16(self) -> None:
-        """Store the frozen linear layers in bfloat16, which autocast would otherwise convert on every call."""
-        for module in self.modules():
-            if isinstance(module, nn.Linear) and not module.weight.requires_grad:
-                module.bfloat16()
-
 
 _BUILT_IN = {
     "whisper": "mmfuse_asd.model.whisper:WhisperEncoder",

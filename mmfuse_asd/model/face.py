@@ -8,7 +8,8 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmfuse_asd.model.encoder import Encoder
-from mmfuse_asd.model.layers import conv_norm, conv_over_time, map_frames, norm_present, zero_absent
+from mmfuse_asd.model.frames import FrameNetwork, Stem
+from mmfuse_asd.model.layers import conv_over_time, norm_present, zero_absent
 
 _MEAN, _STD = 0.4161, 0.1688
 _norm = partial(nn.BatchNorm2d, eps=1e-3, momentum=0.01)
@@ -27,24 +28,27 @@ class FaceEncoder(Encoder):
     def __init__(self, widths: Sequence[int] = (64, 128, 256, 512), blocks: int = 5) -> None:
         super().__init__()
         self.width = widths[-1]
-        self.stem = nn.Conv3d(1, widths[0], (5, 7, 7), stride=(1, 2, 2), padding=(2, 3, 3), bias=False)
-        self.stem_norm = _norm(widths[0])
-        self.stages = nn.Sequential(
-            _Stage(widths[0], widths[0], stride=1), *(_Stage(a, b, stride=2) for a, b in pairwise(widths))
-        )
+        self.frontend = _Frontend(widths)
         self.blocks = nn.ModuleList(_TemporalBlock(self.width) for _ in range(blocks))
 
     def forward(self, inputs: Tensor, mask: Tensor) -> Tensor:
-        frames = (inputs.to(self.stem.weight.dtype) / 255 - _MEAN) / _STD
-        x = map_frames(self._trunk, frames, mask, taps=self.stem.kernel_size[0], whole=self.stem_norm.training)
+        x = self.frontend.over_clips((inputs.to(self.frontend.stem.weight.dtype) / 255 - _MEAN) / _STD, mask)
         for block in self.blocks:
             x = x + block(x, mask)
         return x
 
-    def _trunk(self, stacks: Tensor) -> Tensor:
+
+class _Frontend(FrameNetwork):
+    def __init__(self, widths: Sequence[int]) -> None:
+        super().__init__()
+        self.stem, self.norm = Stem(widths[0]), _norm(widths[0])
+        self.stages = nn.Sequential(
+            _Stage(widths[0], widths[0], stride=1), *(_Stage(a, b, stride=2) for a, b in pairwise(widths))
+        )
+
+    def forward(self, stacks: Tensor) -> Tensor:
         # ReLU commutes with the maximum, and after it has a quarter of the values to visit.
-        x = F.max_pool2d(conv_norm(self.stem, self.stem_norm, stacks), 3, 2, 1).relu_()
-        return self.stages(x).mean((2, 3))
+        return self.stages(F.max_pool2d(self.norm(self.stem(stacks)), 3, 2, 1).relu_()).mean((2, 3))
 
 
 class _Stage(nn.Module):
@@ -65,7 +69,7 @@ class _Stage(nn.Module):
         return self.norms[3](x).relu_()
 
     def _branch(self, first: int, x: Tensor) -> Tensor:
-        return self.convs[first + 1](conv_norm(self.convs[first], self.norms[first], x).relu_())
+        return self.convs[first + 1](self.norms[first](self.convs[first](x)).relu_())
 
 
 class _TemporalBlock(nn.Module):

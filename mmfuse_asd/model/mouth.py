@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.model.conformer import Conformer
 from mmfuse_asd.model.encoder import PretrainedEncoder
-from mmfuse_asd.model.layers import conv_norm, map_frames
+from mmfuse_asd.model.frames import FrameNetwork, Stem
 from mmfuse_asd.model.tensors import check_tensors, read_safetensors
 
 _MEAN, _STD = 0.421, 0.165
@@ -80,7 +80,7 @@ class MouthEncoder(PretrainedEncoder):
     def train(self, mode: bool = True) -> Self:
         super().train(mode)
         for module in self.modules():
-            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d | nn.SyncBatchNorm):
+            if isinstance(module, nn.BatchNorm1d | nn.BatchNorm2d):
                 module.train(mode and self.update_norms)
         return self
 
@@ -90,7 +90,7 @@ class MouthEncoder(PretrainedEncoder):
 
     def forward(self, inputs: Tensor, mask: Tensor) -> Tensor:
         frames = (inputs.to(self.encoder.after_norm.weight.dtype) / 255 - _MEAN) / _STD
-        return self.encoder(self.proj_encoder(self.frontend(frames, mask)), mask)
+        return self.encoder(self.proj_encoder(self.frontend.over_clips(frames, mask)), mask)
 
 
 def _read_checkpoint(path: Path) -> dict[str, Tensor]:
@@ -115,24 +115,17 @@ def _read_checkpoint(path: Path) -> dict[str, Tensor]:
     return tensors
 
 
-class _Frontend(nn.Module):
-    """A 3D stem and a per-frame ResNet-18: normalised ``[B, T, H, W]`` to ``[B, T, C]``."""
-
+class _Frontend(FrameNetwork):
     def __init__(self, widths: Sequence[int]) -> None:
         super().__init__()
-        stem = nn.Conv3d(1, widths[0], (5, 7, 7), stride=(1, 2, 2), padding=(2, 3, 3), bias=False)
-        self.frontend3D = nn.ModuleList([stem, nn.BatchNorm2d(widths[0])])
+        self.frontend3D = nn.Sequential(Stem(widths[0]), nn.BatchNorm2d(widths[0]), nn.SiLU(inplace=True))
         self.trunk = nn.Sequential()
         for index, (inputs, width) in enumerate(pairwise([widths[0], *widths]), 1):
             blocks = _Block(inputs, width, stride=min(index, 2)), _Block(width, width, stride=1)
             self.trunk.add_module(f"layer{index}", nn.Sequential(*blocks))
 
-    def forward(self, frames: Tensor, mask: Tensor) -> Tensor:
-        return map_frames(self._per_frame, frames, mask, taps=5, whole=self.frontend3D[1].training)
-
-    def _per_frame(self, stacks: Tensor) -> Tensor:
-        x = F.silu(conv_norm(*self.frontend3D, stacks), inplace=True)
-        return self.trunk(F.max_pool2d(x, 3, 2, 1)).mean((2, 3))
+    def forward(self, stacks: Tensor) -> Tensor:
+        return self.trunk(F.max_pool2d(self.frontend3D(stacks), 3, 2, 1)).mean((2, 3))
 
 
 class _Block(nn.Module):
@@ -140,10 +133,10 @@ class _Block(nn.Module):
         super().__init__()
         self.conv1, self.bn1 = nn.Conv2d(inputs, width, 3, stride, 1, bias=False), nn.BatchNorm2d(width)
         self.conv2, self.bn2 = nn.Conv2d(width, width, 3, 1, 1, bias=False), nn.BatchNorm2d(width)
-        self.downsample = nn.ModuleList(
-            [nn.Conv2d(inputs, width, 1, stride, bias=False), nn.BatchNorm2d(width)] if stride > 1 else []
-        )
+        self.downsample = nn.Sequential()
+        if stride > 1:
+            self.downsample.extend([nn.Conv2d(inputs, width, 1, stride, bias=False), nn.BatchNorm2d(width)])
 
     def forward(self, x: Tensor) -> Tensor:
-        branch = conv_norm(self.conv2, self.bn2, F.silu(conv_norm(self.conv1, self.bn1, x), inplace=True))
-        return F.silu(branch.add_(conv_norm(*self.downsample, x) if self.downsample else x), inplace=True)
+        branch = self.bn2(self.conv2(F.silu(self.bn1(self.conv1(x)), inplace=True)))
+        return F.silu(branch.add_(self.downsample(x)), inplace=True)

@@ -14,6 +14,7 @@ from mmfuse_asd.errors import InputError
 from mmfuse_asd.model import storage
 from mmfuse_asd.model.config import ModelConfig
 from mmfuse_asd.model.encoder import Encoder, PretrainedEncoder, build_encoder
+from mmfuse_asd.model.frames import FrameNetwork
 from mmfuse_asd.model.head import Head
 from mmfuse_asd.model.inputs import check_frames, check_times, check_waveform, full_mask
 from mmfuse_asd.model.layers import unpack, zero_absent
@@ -64,20 +65,7 @@ class ROAMASD(nn.Module):
 
             self.synchrony = Synchrony(config.dim)
             self._streams.append("sync")
-        self.fusion = JointFusion(
-            dict.fromkeys(self._streams, config.dim),
-            time_unit=config.time_unit,
-            dim=config.dim,
-            depth=config.depth,
-            heads=config.heads,
-            ffn_dim=config.ffn_dim,
-            dropout=config.dropout,
-            slopes=config.slopes,
-            learn_slopes=config.learn_slopes,
-            rope_base=config.rope_base,
-            window=config.attention_window,
-            backend=config.backend,
-        )
+        self.fusion = _fusion(self._streams, config)
         skips = len(self._streams) if config.skip else 0
         learned = config.skip and config.skip_absent == "learned"
         self.absent_skips = nn.Parameter(torch.zeros(skips, config.dim)) if learned else None
@@ -249,9 +237,21 @@ class ROAMASD(nn.Module):
         Ampere and on CPUs with AVX512-BF16 or AMX.
         """
         self._bfloat16 = True
+        # Only what autocast would round on every call. Rounding Whisper's residual stream too doubles its error.
         for encoder in self.encoders.values():
-            if isinstance(encoder, PretrainedEncoder):
-                encoder.hold_in_bfloat16()
+            for module in encoder.modules() if isinstance(encoder, PretrainedEncoder) else ():
+                if isinstance(module, nn.Linear) and not module.weight.requires_grad:
+                    module.bfloat16()
+        return self
+
+    def compile_resnets(self, **options: Any) -> Self:
+        """Compile the face and mouth ResNets, with the options of ``torch.compile``. The first calls take a minute.
+
+        They are the parts that gain, and their shapes depend on the data only through the number of frames.
+        """
+        for module in self.modules():
+            if isinstance(module, FrameNetwork):
+                module.compile(**options)
         return self
 
     @classmethod
@@ -312,6 +312,15 @@ class ROAMASD(nn.Module):
 
     def _frozen_state(self, name: str) -> dict[str, Tensor]:
         return cast(PretrainedEncoder, self.encoders[name]).frozen_state()
+
+
+def _fusion(streams: list[str], config: ModelConfig) -> JointFusion:
+    names = "time_unit", "dim", "depth", "heads", "ffn_dim", "dropout", "slopes", "learn_slopes", "rope_base", "backend"
+    options = {name: getattr(config, name) for name in names}
+    try:
+        return JointFusion(dict.fromkeys(streams, config.dim), window=config.attention_window, **options)
+    except (TypeError, ValueError) as error:
+        raise InputError(f"in the model's settings, {error}") from error
 
 
 def _projection(encoder: Encoder, dim: int) -> nn.Module:

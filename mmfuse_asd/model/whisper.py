@@ -2,12 +2,13 @@
 
 import json
 from collections.abc import Mapping
+from itertools import product
 from pathlib import Path
 from typing import Any, Self
 
 import torch
 import torch.nn.functional as F
-from torch import Tensor
+from torch import Tensor, nn
 
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.model.encoder import PretrainedEncoder
@@ -51,7 +52,7 @@ class WhisperEncoder(PretrainedEncoder):
         pad: bool = True,
         sizes: Mapping[str, int] | None = None,
     ) -> None:
-        from transformers import WhisperConfig
+        from transformers import AttentionInterface, WhisperConfig
         from transformers.models.whisper import modeling_whisper
 
         super().__init__()
@@ -65,7 +66,8 @@ class WhisperEncoder(PretrainedEncoder):
             settings = _read_config(folder)
             if Path(model).expanduser().is_dir():
                 self.source = {"model": str(folder.absolute())}
-        config = WhisperConfig.from_dict(settings, attn_implementation="sdpa")
+        AttentionInterface.register("mmfuse_asd", _attend)
+        config = WhisperConfig.from_dict(settings, attn_implementation="mmfuse_asd")
         with torch.device("meta" if pretrained else torch.get_default_device()):
             self.whisper = modeling_whisper.WhisperEncoder(config)
         if pretrained:
@@ -88,10 +90,6 @@ class WhisperEncoder(PretrainedEncoder):
         super().train(mode)
         self.whisper.eval()
         return self
-
-    def hold_in_bfloat16(self) -> None:
-        if not any(parameter.requires_grad for parameter in self.parameters()):
-            self.whisper.bfloat16()
 
     def forward(self, inputs: Tensor, mask: Tensor) -> Tensor:
         tokens = mask[:, :: self.hop].shape[1]
@@ -124,6 +122,22 @@ class WhisperEncoder(PretrainedEncoder):
         for layer in whisper.layers:
             x = layer(x, keys)
         return whisper.layer_norm(x)
+
+
+def _attend(
+    _: nn.Module, q: Tensor, k: Tensor, v: Tensor, keys: Tensor | None, *, scaling: float, **__: Any
+) -> tuple[Tensor, None]:
+    """Attention as transformers calls it: ``[B, H, L, D]`` and a mask ``[B, 1, 1, L]`` to ``[B, L, H, D]``."""
+    if not (q.is_cpu and q.dtype == torch.bfloat16):
+        return F.scaled_dot_product_attention(q, k, v, keys, scale=scaling).transpose(1, 2), None
+    # Without AMX, the CPU's fused kernel is no faster in bfloat16 than in float32. Plain products are, and the
+    # scores of one head fit the cache.
+    mixed = torch.empty_like(q.transpose(1, 2), memory_format=torch.contiguous_format)
+    for clip, head in product(*map(range, q.shape[:2])):
+        seen = slice(None) if keys is None else keys[clip, 0, 0]
+        scores = (q[clip, head] * scaling) @ k[clip, head, seen].T
+        mixed[clip, :, head] = scores.softmax(-1) @ v[clip, head, seen]
+    return mixed, None
 
 
 def _read_config(folder: Path) -> dict[str, Any]:

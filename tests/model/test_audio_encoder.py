@@ -2,7 +2,6 @@ import json
 
 import pytest
 import torch
-import torch.nn.functional as F
 from tiny import WHISPER
 from transformers import WhisperFeatureExtractor, WhisperModel
 
@@ -46,14 +45,16 @@ def test_log_mel_keeps_its_precision_under_autocast_and_casts():
 
 def test_whisper_tiny_holds_its_published_weights():
     waveform = sound(2.01)
+    mel = extract(waveform)
     stock = WhisperModel.from_pretrained("openai/whisper-tiny", dtype=torch.float32).encoder
     with torch.no_grad():
-        expected = stock(extract(waveform)).last_hidden_state[0, :101]
+        expected = stock(mel).last_hidden_state[0, :101]
     encoder = WhisperEncoder("openai/whisper-tiny")
     assert sum(parameter.numel() for parameter in encoder.parameters()) == 8_208_384
     torch.testing.assert_close(encode(encoder, waveform), expected, atol=1e-3, rtol=0)
-    encoder.hold_in_bfloat16()
-    assert F.cosine_similarity(encode(encoder, waveform).float(), expected).mean() > 0.995
+    with torch.no_grad(), torch.autocast("cpu", torch.bfloat16):
+        ours, plain = encode(encoder, waveform), stock(mel).last_hidden_state[0, :101]
+    assert (ours - expected).norm() <= 2 * (plain - expected).norm()
 
 
 @pytest.mark.parametrize("pad", [True, False])

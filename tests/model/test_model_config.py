@@ -4,7 +4,7 @@ import sys
 
 import pytest
 import torch
-from tiny import random_clip, tiny_config, tiny_model
+from tiny import random_clip, tiny_model
 
 from mmfuse_asd import ROAMASD, InputError
 from mmfuse_asd.model import ModelConfig, collate
@@ -24,7 +24,7 @@ def test_paper_encoders_have_their_published_sizes(paper):
     audio, face, mouth = paper.encoders.values()
     assert count(audio) == 636_968_960
     # TalkNet also owns a 64 x 64 shortcut that it never uses.
-    assert count(face.stem, face.stem_norm, face.stages) == 11_185_088 - 64 * 64
+    assert count(face.frontend) == 11_185_088 - 64 * 64
     assert count(face.blocks) == 1_328_645
     assert (count(mouth.frontend), count(mouth.proj_encoder)) == (11_182_784, 393_984)
     assert count(mouth.encoder, trained=False) == 170_451_456
@@ -95,6 +95,9 @@ def test_overrides_reach_encoders_and_preprocessing(tmp_path):
         ({"heads": 3}, "multiple of twice heads"),
         ({"depth": 0}, "positive whole number"),
         ({"skip": "false"}, "true or false"),
+        ({"dropout": 2}, "settings, dropout"),
+        ({"backend": "flash"}, "flash"),
+        ({"face_blocks": object()}, "cannot be saved as a setting"),
         ({"head_kernel": 2}, "must be odd"),
         ({"modality_dropout": {"video": 0.1}}, "names 'video'"),
         ({"modality_dropout": {"face": 15}}, "from 0 to 1"),
@@ -103,7 +106,7 @@ def test_overrides_reach_encoders_and_preprocessing(tmp_path):
 )
 def test_wrong_settings_are_named(change, message):
     with pytest.raises(InputError, match=message):
-        tiny_config(**change)
+        tiny_model(**change)
 
 
 def test_an_installed_plugin_is_found_and_light_models_import_no_transformers(tmp_path):

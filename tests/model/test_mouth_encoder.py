@@ -43,7 +43,7 @@ def test_full_size_encoder_reproduces_upstream_outputs(data_dir, tmp_path):
     golden = {name: torch.from_numpy(value) for name, value in np.load(reference / "auto_avsr_golden.npz").items()}
     present = torch.ones(1, 40, dtype=torch.bool)
     with torch.no_grad():
-        found = {"frontend": encoder.frontend(golden["input"][:, :, 0], present[:, :12])}
+        found = {"frontend": encoder.frontend.over_clips(golden["input"][:, :, 0], present[:, :12])}
         found["proj"] = encoder.proj_encoder(found["frontend"])
         found["output"] = encoder((golden["input"][:, :, 0] * 0.165 + 0.421) * 255, present[:, :12])
         found["enc_output"] = encoder.encoder(golden["enc_input"], present)

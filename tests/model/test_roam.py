@@ -206,6 +206,15 @@ def test_bfloat16_stays_close_to_float32(variant, autocast):
     torch.testing.assert_close(found, predict(model, *mates), atol=0.02, rtol=0)
 
 
+def test_resnets_compile_whole_and_not_again_for_each_length():
+    graphs = []
+    model, lengths = tiny_model(), (5, 7, 9, 11)
+    expected = [predict(model, random_clip(frames)) for frames in lengths]
+    model.compile_resnets(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
+    torch.testing.assert_close([predict(model, random_clip(frames)) for frames in lengths], expected)
+    assert len(graphs) == 4  # For each ResNet, the first length and then any length.
+
+
 def test_probabilities_are_the_softmax_until_calibrated():
     model, logits = tiny_model(), torch.randn(3, 5, 2)
     torch.testing.assert_close(model.probabilities(logits), logits.softmax(-1)[..., 1])

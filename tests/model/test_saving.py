@@ -1,4 +1,5 @@
 import json
+import math
 from pathlib import Path
 
 import pytest
@@ -41,7 +42,7 @@ def test_a_model_round_trips_exactly_without_its_frozen_weights(trained, tmp_pat
 def test_bfloat16_changes_nothing_that_is_saved(trained, tmp_path):
     trained.save_pretrained(tmp_path / "before")
     trained.use_bfloat16().save_pretrained(tmp_path / "after")
-    assert trained.encoders["audio"].whisper.conv1.weight.dtype == torch.bfloat16
+    assert trained.encoders["audio"].whisper.layers[0].fc1.weight.dtype == torch.bfloat16
     for name in ("config.json", "model.safetensors"):
         assert (tmp_path / "after" / name).read_bytes() == (tmp_path / "before" / name).read_bytes()
 
@@ -166,3 +167,19 @@ def test_a_failed_save_leaves_the_earlier_model(monkeypatch, tmp_path):
         tiny_model(seed=1, depth=2).save_pretrained(tmp_path)
     assert sorted(path.name for path in tmp_path.iterdir()) == ["config.json", "model.safetensors"]
     assert torch.equal(predict(ROAMASD.from_pretrained(tmp_path)), predict(tiny_model()))
+
+
+def format_1_inputs():
+    def wave(*shape):
+        return (torch.arange(math.prod(shape), dtype=torch.float64) ** 1.5 / 97).sin().view(shape)
+
+    crops = (127.5 + 127 * wave(1, 6, 24, 24)).to(torch.uint8)
+    times = torch.arange(6, dtype=torch.float64)[None] / 30
+    return {"times": times, "waveform": wave(1, 3200).float() / 4, "face": crops, "mouth": crops.flip(1)}
+
+
+def test_a_model_saved_in_format_1_gives_the_probabilities_that_it_gave_then():
+    folder = Path(__file__).parent / "format_1"
+    model = ROAMASD.from_pretrained(folder, mouth_weights=folder / "vsr.safetensors")
+    expected = [0.62943, 0.74901, 0.76217, 0.74673, 0.70022, 0.53226]
+    assert model.predict(**format_1_inputs())[0].tolist() == pytest.approx(expected, abs=1e-4)
