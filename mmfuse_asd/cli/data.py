@@ -42,6 +42,8 @@ def prepare(
 
     A rerun does only what is left. The exit status is 1 if any video could not be used.
     """
+    import cv2
+
     from mmfuse_asd.cli.running import place, progress_bar, ranks_together
     from mmfuse_asd.data.prepare import prepare
 
@@ -52,6 +54,7 @@ def prepare(
         # A scheduler may grant only some of the machine's cores.
         cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
         workers = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
+    cv2.setNumThreads(1)  # As in the workers, since a single video is prepared here.
     rule = _preprocessing(model, settings or [])
     with ranks_together():
         with progress_bar(str(out)) as progress:
@@ -63,7 +66,7 @@ def prepare(
         for video_id, problem in report.failed.items():
             print_error(f"{video_id}: {problem}")
         counts = f"{len(report.prepared)} prepared, {len(report.kept)} already there, {len(report.failed)} not usable"
-        print(printable(f"{out}: {counts}"))
+        print(printable(f"{out}: {counts}"), flush=True)
     if report.failed:
         raise typer.Exit(1)
 

@@ -6,7 +6,7 @@ import numpy as np
 import pandas as pd
 
 from mmfuse_asd.data.asw import is_asw, read_asw
-from mmfuse_asd.data.ava import COLUMNS, ava_rows, checked_rows, tracks_of
+from mmfuse_asd.data.ava import WITH_SCORE, ava_rows, checked_rows, tracks_of
 from mmfuse_asd.data.labels import FaceLabels, SpanLabels, VideoLabels
 from mmfuse_asd.data.table import Table, files_in
 from mmfuse_asd.errors import InputError
@@ -19,7 +19,7 @@ def read_annotations(path: str | Path) -> dict[str, VideoLabels]:
         return _by_face(read_asw(path))
     faces, spans = [], []
     for file in files_in(path, ".csv"):
-        table = Table(file, COLUMNS)
+        table = Table(file, WITH_SCORE)
         if "start" in table and "frame_timestamp" not in table:
             spans.append(_span_rows(table))
         else:

@@ -13,6 +13,7 @@ from mmfuse_asd.results import spreadsheet_safe
 
 BOX = ["entity_box_x1", "entity_box_y1", "entity_box_x2", "entity_box_y2"]
 COLUMNS = ["video_id", "frame_timestamp", *BOX, "label", "entity_id"]
+WITH_SCORE = [*COLUMNS, "score"]
 
 
 def read_ava(path: str | Path, *, labels: bool = True, scores: bool = False, only: str | None = None) -> pd.DataFrame:
@@ -28,8 +29,7 @@ def read_ava(path: str | Path, *, labels: bool = True, scores: bool = False, onl
         AVA's eight columns in the file's order, with ``label`` as 1, 0 or -1 (not read, or left out by ``only``),
         then ``score`` if asked for, ``file`` and ``line``.
     """
-    positions = [*COLUMNS, "score"] if scores else COLUMNS
-    tables = (Table(file, positions) for file in files_in(Path(path), ".csv"))
+    tables = (Table(file, WITH_SCORE) for file in files_in(Path(path), ".csv"))
     return checked_rows([ava_rows(table, labels=labels, scores=scores, only=only) for table in tables], path)
 
 
@@ -45,12 +45,22 @@ def ava_rows(table: Table, *, labels: bool = True, scores: bool = False, only: s
     if scores:
         table.require("score")
         rows["score"] = table.numbers("score")
+    elif (rows["label"] == 1).all() and _has_scores(table):
+        raise InputError(
+            f"{table.path} holds predictions, whose label is always SPEAKING_AUDIBLE; "
+            "to use it as labels, set each row's label and delete the score column"
+        )
     if only is not None:
         table.require(plain_name(only))
         counts = table.numbers(plain_name(only))
         table.reject((counts != 0) & (counts != 1), "expected 0 or 1", plain_name(only))
         rows["label"][counts == 0] = UNLABELLED
     return pd.DataFrame(rows).assign(file=str(table.path), line=table.cells.index)
+
+
+def _has_scores(table: Table) -> bool:
+    """Without a header, a ninth column of whole numbers is a label id."""
+    return "score" in table and table.cells["score"].dtype.kind == "f" and bool((table.cells["score"] % 1 > 0).any())
 
 
 def checked_rows(parts: list[pd.DataFrame], source: str | Path) -> pd.DataFrame:
@@ -88,7 +98,7 @@ def write_predictions(rows: pd.DataFrame, path: Path) -> None:
     """Write scored rows in the official form: no header, one label throughout, and every digit of the score."""
     names = {name: rows[name].astype("category").map(spreadsheet_safe) for name in ("video_id", "entity_id")}
     with atomic(path) as new:
-        rows.assign(label="SPEAKING_AUDIBLE", **names)[[*COLUMNS, "score"]].to_csv(new, header=False, index=False)
+        rows.assign(label="SPEAKING_AUDIBLE", **names)[WITH_SCORE].to_csv(new, header=False, index=False)
 
 
 def tracks_of(rows: pd.DataFrame) -> dict[str, tuple[np.ndarray, np.ndarray]]:

@@ -106,9 +106,11 @@ class Table:
                     raise InputError(f"{self.path}, line {number + 1}: two columns are named {repeated[0]}")
                 return number + 1, separator, names
             # One number is enough, so that a damaged first row is reported and not passed over as a title.
-            if len(cells) >= len(positions) - 2 and any(np.isfinite(_number(cell)) for cell in cells):
+            if len(cells) >= len(positions) - 3 and any(np.isfinite(_number(cell)) for cell in cells):
                 return number, separator, [*positions, *spare[len(positions) :]][: len(cells)]
-        raise InputError(f"{self.path} has no header that names video_id, and no rows of {', '.join(positions)}")
+        raise InputError(
+            f"{self.path} has no header that names video_id, and no rows of {', '.join(positions[:3])}, ..."
+        )
 
     def __contains__(self, name: str) -> bool:
         return name in self.cells.columns

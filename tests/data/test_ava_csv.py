@@ -99,6 +99,7 @@ def test_a_bad_row_is_named_by_file_and_line(read, row, cause):
         (HEADER.replace("entity_id", "Label") + ROWS, "two columns are named label"),
         (HEADER + ROWS.replace("\n", ",x\n"), "line 2: more cells"),
         ("v,1,0.1,0.2\n", "no header"),
+        ("v,1,0.1,0.2,0.3,0.4,SPEAKING_AUDIBLE,a,0.02\n", "holds predictions"),
         ("v,x,,,,,1,a\n" + ROWS, "line 1"),
     ],
 )
