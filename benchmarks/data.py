@@ -65,13 +65,15 @@ def prepare(folder, options):
         for copy in range(copies):
             (videos / f"{copy}.mp4").hardlink_to(source)
         (case / "spans.csv").write_text("video_id,start,end,label\n" + "".join(f"{n},,,0\n" for n in range(copies)))
-        boxes = case / "found0"  # What the first run of detect writes.
+        boxes = case / "boxes.csv"
         for kind, labels, tracks in (("found", case / "spans.csv", []), ("given", boxes, ["--tracks", boxes])):
             detecting, preparing = [], []
             for repeat in range(options.repeats):
                 out, model = case / f"{kind}{repeat}", ["--model", options.model]
                 detecting.append(run("detect", videos, "--out", out, "--format", "csv", *model, *tracks))
                 preparing.append(run("prepare", labels, "--videos", videos, "--out", f"{out}-store", *model))
+            found = [pd.read_csv(file, header=None).iloc[:, :8] for file in out.glob("*.csv")]
+            pd.concat(found).to_csv(boxes, header=False, index=False)
             ours, theirs = np.min(preparing, 0), np.min(detecting, 0)
             print(
                 f"{name}, faces {kind}: prepare {ours[0]:.1f} s, detect {theirs[0]:.1f} s, "
