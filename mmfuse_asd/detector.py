@@ -2,7 +2,6 @@
 
 import math
 import os
-from collections.abc import Callable
 from contextlib import closing
 from pathlib import Path
 from typing import Self
@@ -13,14 +12,12 @@ import torch
 from mmfuse_asd.clips import Clip
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.model import ROAMASD
-from mmfuse_asd.results import Result, Track
-from mmfuse_asd.scoring import StreamScorer, score_clips
+from mmfuse_asd.results import Progress, Result, Track
+from mmfuse_asd.scoring import StreamScorer
 from mmfuse_asd.video import FaceReader
 from mmfuse_asd.video.background import run_ahead
 from mmfuse_asd.video.tracking import Boxes
 from mmfuse_asd.video.tracks import MAX_GAP
-
-__all__ = ["GivenTracks", "SpeakerDetector", "score_clips"]
 
 
 class SpeakerDetector:
@@ -58,7 +55,7 @@ class SpeakerDetector:
         video: str | os.PathLike[str],
         *,
         tracks: str | os.PathLike[str] | Boxes | None = None,
-        progress: Callable[[float, float | None], object] | None = None,
+        progress: Progress | None = None,
     ) -> Result:
         """Detect the speakers in a local video file.
 

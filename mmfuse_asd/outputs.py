@@ -16,7 +16,7 @@ from unicodedata import normalize
 
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.files import atomic
-from mmfuse_asd.results import Result
+from mmfuse_asd.results import Progress, Result
 
 RECEIPTS = ".mmfuse-asd"
 FORMAT = 1
@@ -103,14 +103,14 @@ class Outputs:
     def is_finished(self, kind: str) -> bool:
         return any(path.is_file() and self._files[path.name] == self._entry(path) for path in self._own(kind))
 
-    def write(self, result: Result, kind: str) -> Path | None:
+    def write(self, result: Result, kind: str, progress: Progress) -> Path | None:
         """Write one output. If an earlier one was edited since, keep that under another name and return the name."""
         path, kept = self.path(kind), None
         if path.is_file() and (digest := _file_digest(path)) != self._files[path.name].get("digest"):
             kept = path.rename(path.with_stem(f"{path.stem}.edited-{digest[:8]}"))
         # The name is claimed first, so that the file is known to be ours even if the process dies while writing.
         self._record(path, self._files.get(path.name, {}))
-        result.save(path)
+        result.save(path, progress=progress)
         self._record(path, self._entry(path))
         return kept
 

@@ -9,7 +9,7 @@ import av
 import cv2
 import numpy as np
 
-from mmfuse_asd.results import THRESHOLD, Result
+from mmfuse_asd.results import THRESHOLD, Progress, Result
 from mmfuse_asd.video.audio import Audio
 from mmfuse_asd.video.background import run_ahead
 from mmfuse_asd.video.frames import Video
@@ -22,7 +22,7 @@ TICK = Fraction(1, 90_000)
 ROUNDING = 0.006
 
 
-def write_overlay(result: Result, source: Path, path: Path) -> None:
+def write_overlay(result: Result, source: Path, path: Path, progress: Progress | None) -> None:
     """Write H.264 on the source's own timestamps, with the sound in mono AAC."""
     video = Video(source)
     waiting = deque(sorted(((track, track.ends) for track in result.tracks), key=lambda item: item[0].times[0]))
@@ -67,6 +67,8 @@ def write_overlay(result: Result, source: Path, path: Path) -> None:
             frame.pts, frame.time_base = round(picture.time / TICK), TICK
             output.mux(stream.encode(frame))
             add_sound(picture.time)
+            if progress:
+                progress(picture.time, result.duration)
         add_sound(max(video.end, video.stated_duration or 0))
         output.mux(stream.encode())
         if sound:

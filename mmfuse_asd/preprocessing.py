@@ -56,12 +56,17 @@ class Preprocessing:
     audio_span: Literal["cell", "track"] = "cell"
 
     def __post_init__(self) -> None:
-        if not set(self.inputs) <= set(VISUAL_INPUTS):
+        if not isinstance(self.inputs, list | tuple) or any(name not in VISUAL_INPUTS for name in self.inputs):
             raise InputError(f"inputs are {self.inputs!r}; give a list drawn from {', '.join(VISUAL_INPUTS)}")
         object.__setattr__(self, "inputs", tuple(name for name in VISUAL_INPUTS if name in self.inputs))
-        for name in ("face_size", "box_scale", "frame_rate", "window"):
+        for name in ("face_size", "box_scale", "frame_rate", "window", "overlap"):
             value = getattr(self, name)
-            if value is not None and not 0 < value < math.inf:
+            if value is None and name == "frame_rate":
+                continue
+            kind, wanted = (int, "whole number") if name == "face_size" else (int | float, "number")
+            if isinstance(value, bool) or not isinstance(value, kind):
+                raise InputError(f"{name} is {value!r}; it must be a {wanted}")
+            if name != "overlap" and not 0 < value < math.inf:
                 raise InputError(f"{name} is {value}; it must be positive")
         if not 0 <= self.overlap <= self.window / 2:
             raise InputError(f"overlap is {self.overlap} s; it must be from 0 to half the window of {self.window} s")

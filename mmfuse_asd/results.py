@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import re
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -22,6 +23,8 @@ THRESHOLD = 0.5
 HOLE = 1.0001
 # The summary joins turns across shorter pauses, and lists only so many turns and tracks.
 SUMMARY_PAUSE, SUMMARY_TURNS, SUMMARY_TRACKS = 0.5, 5, 10
+
+Progress = Callable[[float, float | None], object]
 
 
 @dataclass(eq=False)
@@ -119,8 +122,11 @@ class Result:
         names = ("video", "duration", "notes", "given_tracks")
         return {"format": FORMAT} | {name: getattr(self, name) for name in names}
 
-    def save(self, path: str | os.PathLike[str]) -> None:
-        """Write a ``.json``, ``.csv``, ``.rttm``, ``.mp4`` or ``.png`` file, whole or not at all."""
+    def save(self, path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
+        """Write a ``.json``, ``.csv``, ``.rttm``, ``.mp4`` or ``.png`` file, whole or not at all.
+
+        Only the MP4 takes long. While it is written, ``progress`` is called with the seconds done and the duration.
+        """
         path = Path(path)
         kind = path.suffix.lower().removeprefix(".")
         if kind not in FORMATS:
@@ -128,23 +134,32 @@ class Result:
         if self.source and self.source.exists() and path.exists() and path.samefile(self.source):
             raise InputError(f"{path} is the video itself; choose another name")
         with atomic(path) as partial:
-            getattr(self, f"_write_{kind}")(partial)
+            writers = {
+                "json": self._write_json,
+                "csv": self._write_csv,
+                "rttm": self._write_rttm,
+                "mp4": lambda path: self._write_mp4(path, progress),
+                "png": self._write_png,
+            }
+            writers[kind](partial)
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, video: str | os.PathLike[str] | None = None) -> "Result":
         """Read a JSON file. ``video`` says where the video is, if not beside it; only the MP4 and the PNG need it."""
         try:
             record = json.loads(Path(path).read_bytes())
-            if (number := record["format"]) == FORMAT:
+            if (number := int(record["format"])) == FORMAT:
                 name, notes = str(record["video"]), [str(note) for note in record["notes"]]
                 source = Path(video) if video else Path(path).parent / Path(name).name
                 tracks = [_track(track) for track in record["tracks"]]
                 given = bool(record.get("given_tracks"))
-                return cls(name, float(record["duration"]), notes, tracks, given, source.absolute())
-        except (ValueError, TypeError, KeyError) as error:
+                if not np.isfinite(duration := float(record["duration"])):
+                    raise ValueError("the duration must be finite")
+                return cls(name, duration, notes, tracks, given, source.absolute())
+        except (ValueError, TypeError, KeyError, OverflowError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{path} is not a result of detect: {cause}") from error
-        raise InputError(f"{path} has format {number!r}, and this release reads format {FORMAT}; upgrade mmfuse")
+        raise InputError(f"{path} has format {number}, and this release reads format {FORMAT}; upgrade mmfuse")
 
     def _write_json(self, path: Path) -> None:
         with path.open("w", encoding="ascii") as file:
@@ -175,10 +190,10 @@ class Result:
             lines.append(f"SPEAKER {recording} 1 {start:.3f} {end - start:.3f} <NA> <NA> {speaker} <NA> <NA>\n")
         path.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
 
-    def _write_mp4(self, path: Path) -> None:
+    def _write_mp4(self, path: Path, progress: Progress | None) -> None:
         from mmfuse_asd.overlay import write_overlay
 
-        write_overlay(self, self._video_file(), path)
+        write_overlay(self, self._video_file(), path, progress)
 
     def _write_png(self, path: Path) -> None:
         from mmfuse_asd.timeline import write_timeline

@@ -123,8 +123,8 @@ class _Job:
             with progress_bar(label) as progress:
                 result = detector(video, tracks=boxes, progress=progress)
         for kind in missing:
-            with progress_bar(f"{label}: writing {kind}"):
-                kept = outputs.write(result, kind)
+            with progress_bar(f"{label}: writing {kind}") as progress:
+                kept = outputs.write(result, kind, progress)
             if kept:
                 _say(f"{outputs.path(kind)} had been changed, so it is kept as {kept}")
         _say(*result.summary().split("\n"), f"  wrote {', '.join(str(outputs.path(kind)) for kind in missing)}")

@@ -44,6 +44,7 @@ def test_format_1_opens(tmp_path):
         ('"tracks"', '"x"', "no 'tracks'"),
         ("}]}", "", "not a result"),
         ("0.97", "NaN", "finite"),
+        ("3.0", "Infinity", "finite"),
     ],
 )
 def test_other_json_is_refused_with_the_cause(tmp_path, old, new, cause):
@@ -94,7 +95,9 @@ def test_pyannote_reads_the_turns(tmp_path, result):
 
 
 def test_mp4_has_coloured_boxes_and_sound_in_step(tmp_path, result):
-    result.save(tmp_path / "a.mp4")
+    calls = []
+    result.save(tmp_path / "a.mp4", progress=lambda *call: calls.append(call))
+    assert calls[-1] == (1.96, 2)
     with av.open(tmp_path / "a.mp4") as container:
         assert [stream.codec_context.name for stream in container.streams] == ["h264", "aac"]
         frames = {round(frame.time * 25): frame.to_ndarray(format="rgb24") for frame in container.decode(video=0)}

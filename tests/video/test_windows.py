@@ -40,7 +40,18 @@ def test_a_track_takes_the_fewest_cells(first, last, cells):
 
 
 @pytest.mark.parametrize(
-    "bad", [{"inputs": ["lips"]}, {"overlap": 6}, {"frame_rate": 0}, {"audio_span": "x"}, {"x": 1}]
+    "bad",
+    [
+        {"inputs": ["lips"]},
+        {"overlap": 6},
+        {"frame_rate": 0},
+        {"audio_span": "x"},
+        {"x": 1},
+        {"inputs": None},
+        {"face_size": 1.5},
+        {"overlap": "a"},
+        {"window": None},
+    ],
 )
 def test_bad_settings_are_named(bad):
     with pytest.raises(InputError, match=next(iter(bad))):
