@@ -79,6 +79,7 @@ def require(holds: Tensor, message: str) -> None:
     if exporting_onnx():  # it has no assertions
         return
     if torch.compiler.is_compiling() or holds.device.type != "cpu":
-        torch._assert_async(holds.all(), message)
+        # The compiler pastes the message, with the user's stream name, into a string literal of its source code.
+        torch._assert_async(holds.all(), " ".join(message.split()).replace("\\", "/").replace('"', "'"))
     elif not holds.all():
         raise ValueError(message)

@@ -1,0 +1,109 @@
+"""Compile the Triton kernels for cards that need not be present, and report what they use.
+
+    python -m benchmarks.compile_kernels [--cards 80 86 90] [--dtypes bfloat16] [--dims 64]
+
+The real launch code runs on CPU tensors, with each launch turned into a compilation. Exits with an error if a kernel
+spills registers, outgrows the card's shared memory, fails to prefetch its tiles, or is compiled again for a new shape.
+"""
+
+import argparse
+import itertools
+import re
+import subprocess
+import tempfile
+from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
+
+import torch
+import triton
+from triton.backends.compiler import GPUTarget
+
+from mmfuse import alibi_slopes, rope_frequencies
+from mmfuse.backends import Plan
+from mmfuse.backends import triton as backend
+from mmfuse.backends.triton import launch, tiles
+from mmfuse.clock import Rounding
+from mmfuse.timeline import Window
+
+SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
+# What each variant turns on. Between them they take both sides of every compile-time branch.
+VARIANTS = {
+    "op": {"rope", "order"},
+    "layer": {"rope", "mask"},
+    "everything": {"rope", "order", "mask", "cross", "window", "slopes"},
+    "bare": set(),
+}
+
+
+def compile_step(card: int, dtype: torch.dtype, dim: int, features: set[str], shape: tuple[int, int, int]) -> dict:
+    """Return the kernels of one forward and backward pass, by name."""
+    compiled, run = {}, triton.JITFunction.run
+
+    def compile_only(kernel, *args, warmup, **kwargs):
+        name = {False: "dq", True: "dkdv"}.get(kwargs.get("KEYS"), f"{kernel.fn.__name__}{len(compiled)}")
+        compiled[name] = run(kernel, *args, warmup=True, **kwargs)
+
+    driver = SimpleNamespace(
+        get_current_device=lambda: card,
+        get_current_stream=lambda device: 0,
+        get_current_target=lambda: GPUTarget("cuda", card, 32),
+    )
+    triton.runtime.driver.set_active(driver)
+    batch, heads, length = shape
+    q, k, v = (torch.zeros(batch, heads, length, dim, dtype=dtype) for _ in range(3))
+    frequencies = rope_frequencies(dim, 0.04) if "rope" in features else None
+    plan = Plan(
+        "reference", (batch, heads, length, length, dim), dtype, q.device, alibi_slopes(heads, 0.04), frequencies, None
+    )
+    plan.sorts = "order" in features
+    queries, keys = (plan.timeline(torch.zeros(batch, length).double(), "mask" in features) for _ in range(2))
+    window = Window(1.0, 0.0, Rounding(0.0, 0.0)) if "window" in features else None
+    clocks = backend.clock_arguments(queries if "cross" in features else keys, keys, window)
+    inputs = (q, k, v, plan.slopes, *clocks, plan.scale)
+    with (
+        mock.patch.object(triton.JITFunction, "run", compile_only),
+        mock.patch.object(tiles, "capability", lambda device: divmod(card, 10)),
+    ):
+        launch.backward("slopes" in features, q, *launch.forward(*inputs), *inputs)
+    return compiled
+
+
+def resources(kernel) -> dict[str, int]:
+    with tempfile.TemporaryDirectory() as folder:
+        cubin = Path(folder) / "kernel.cubin"
+        cubin.write_bytes(kernel.asm["cubin"])
+        usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
+    registers, stack = (int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("REG", "STACK"))
+    # Only the loops read tiles without a mask, and each such read should have become an asynchronous copy.
+    waits = len(re.findall(r"tt\.load %\S+ : tensor<\d+x\d+x", kernel.asm["ttgir"]))
+    return {"registers": registers, "spilled": stack, "shared": kernel.metadata.shared, "waits": waits}
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("--cards", nargs="+", type=int, default=[80, 86, 90], choices=SHARED_MEMORY)
+    parser.add_argument("--dtypes", nargs="+", default=["bfloat16", "float32"])
+    parser.add_argument("--dims", nargs="+", type=int, default=[32, 64, 128])
+    parser.add_argument("--variants", nargs="+", default=["op", "layer"], choices=VARIANTS)
+    args = parser.parse_args()
+    faults = []
+    print(f"Triton {triton.__version__}: registers / bytes spilled / KiB of shared memory")
+    for card, dtype, dim, variant in itertools.product(args.cards, args.dtypes, args.dims, args.variants):
+        case, setting = f"sm_{card} {dtype} {dim} {variant}", (card, getattr(torch, dtype), dim, VARIANTS[variant])
+        kernels = compile_step(*setting, (2, 4, 300))
+        used = {name: resources(kernel) for name, kernel in kernels.items()}
+        cells = (f"{name} {u['registers']}/{u['spilled']}/{u['shared'] // 1024}" for name, u in used.items())
+        print(f"{case:32}", "  ".join(cells), flush=True)
+        faults += [f"{case}: {name} spills" for name, u in used.items() if u["spilled"]]
+        faults += [f"{case}: {name} does not fit" for name, u in used.items() if u["shared"] > SHARED_MEMORY[card]]
+        faults += [f"{case}: {name} does not prefetch" for name, u in used.items() if u["waits"]]
+        for shape in ((1, 1, 1), (16, 3, 64), (3, 16, 17)):
+            if compile_step(*setting, shape) != kernels:
+                faults.append(f"{case}: shape {shape} compiles again")
+    if faults:
+        raise SystemExit("\n".join(faults))
+
+
+if __name__ == "__main__":
+    main()

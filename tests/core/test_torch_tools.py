@@ -1,0 +1,154 @@
+"""Compile, export, checkpointing and distributed training."""
+
+import io
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+import torch
+from oracle import DEVICE, assert_same, make_inputs, run
+from torch.utils._python_dispatch import TorchDispatchMode
+
+from mmfuse import JointFusion, Stream, joint_attention
+
+
+def make_fusion(**options):
+    options = {"time_unit": 0.04, "dim": 32, "heads": 2, "depth": 2, "learn_slopes": True} | options
+    return JointFusion({"audio": 5, "video": 3, "imu": 2}, **options)
+
+
+def make_batch(batch, frames, device="cpu"):
+    times = 1.8e9 + torch.rand(batch, frames, dtype=torch.float64) * frames / 25
+    streams = {
+        "audio": Stream(torch.randn(batch, 2 * frames + 9, 5), rate=50, start=times[:, 0].clone()),
+        "video": Stream(torch.randn(batch, frames, 3), times, mask=torch.rand(batch, frames) < 0.8),
+    }
+    return {name: stream.to(device) for name, stream in streams.items()}, times[:, 1:].clone().to(device)
+
+
+def results(module, parameters, *inputs):
+    fused = module(*inputs)
+    return dict(enumerate((fused.detach(), *torch.autograd.grad(fused.sin().sum(), list(parameters)))))
+
+
+@pytest.mark.parametrize(("backend", "compiler"), [("auto", "inductor"), ("triton", "aot_eager")])
+def test_one_full_graph_serves_every_length(backend, compiler):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    torch.compiler.reset()
+    fusion = make_fusion(backend=backend, window=(0.5, 0.2), modality_dropout={"imu": 0.5}).to(DEVICE)
+    compiled = torch.compile(fusion, fullgraph=True, dynamic=True, backend=compiler)
+    for frames, stance in ((11, "default"), (40, "fail_on_recompile")):
+        inputs = make_batch(2, frames, DEVICE)
+        with torch.compiler.set_stance(stance):
+            found = results(compiled, fusion.parameters(), *inputs)
+        assert_same(found, results(fusion, fusion.parameters(), *inputs))
+
+
+def test_the_compiled_op_learns_slopes_and_still_notices_a_lost_clock():
+    torch.compiler.reset()
+    compiled, inputs = torch.compile(joint_attention, fullgraph=True, backend="aot_eager"), make_inputs(count=9)
+    assert_same(run(compiled, inputs), run(joint_attention, inputs))
+    with pytest.raises(RuntimeError, match="times must be finite"):
+        compiled(**inputs | {"times": inputs["times"] / 0})
+
+
+@pytest.mark.parametrize("backend", ["chunked", "triton"])
+def test_operators_pass_opcheck(backend, monkeypatch):
+    if backend == "triton":
+        pytest.importorskip("triton")
+    monkeypatch.setattr("mmfuse.backends.blocks.BLOCK_SCORES", 0)
+    calls = []
+
+    class Recorder(TorchDispatchMode):
+        def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+            if operator.namespace == "mmfuse":
+                calls.append((operator, args))
+            return operator(*args, **kwargs or {})
+
+    with Recorder():
+        run(joint_attention, make_inputs(1, 1, 20, count=9) | {"window": (1, 1)}, backend=backend)
+    (forward, arguments), (backward, gradient_arguments) = calls
+    torch.library.opcheck(forward, arguments)
+    torch.library.opcheck(backward, gradient_arguments, test_utils=("test_schema", "test_faketensor"))
+
+
+def dynamic_shapes(streams, query_times):
+    shapes = torch.export.ShapesCollection()
+    for tensor in torch.utils._pytree.tree_leaves((streams, query_times)):
+        shapes[tensor] = dict.fromkeys(range(min(tensor.ndim, 2)), torch.export.Dim.DYNAMIC)
+    return shapes
+
+
+def test_an_exported_program_is_saved_loaded_and_takes_other_lengths():
+    fusion, example = make_fusion().eval(), make_batch(2, 11)
+    saved = io.BytesIO()
+    torch.export.save(torch.export.export(fusion, example, dynamic_shapes=dynamic_shapes(*example)), saved)
+    program = torch.export.load(saved)
+    assert "mmfuse.chunked_attention" in str(program.graph)
+    inputs = make_batch(3, 200)
+    torch.testing.assert_close(program.module()(*inputs), fusion(*inputs))
+
+
+def test_onnx_runs_with_other_lengths_at_unix_times(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    fusion, example = make_fusion(window=(9.0, 0.5)).eval(), make_batch(2, 11)
+    shapes = dynamic_shapes(*example).dynamic_shapes(fusion, example)
+    torch.onnx.export(fusion, example, tmp_path / "fusion.onnx", dynamic_shapes=shapes, verbose=False)
+    session = onnxruntime.InferenceSession(tmp_path / "fusion.onnx")
+    for inputs in (make_batch(1, 2), make_batch(3, 150)):
+        video = inputs[0]["video"]
+        video.features[~video.mask] = video.times[~video.mask] = torch.nan
+        leaves = torch.utils._pytree.tree_leaves(inputs)
+        (fused,) = session.run(
+            None, {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), leaves, strict=True)}
+        )
+        assert_same({"fused": torch.from_numpy(fused)}, {"fused": fusion(*inputs).detach()})
+
+
+def test_checkpointing_gives_the_same_gradients_and_keeps_less(backend):
+    fusion, inputs = make_fusion(backend=backend, dropout=0.2).to(DEVICE), make_batch(2, 9, DEVICE)
+    found, kept = [], []
+    for fusion.checkpoint in (False, True):
+        torch.manual_seed(1)
+        sizes = []
+        with torch.autograd.graph.saved_tensors_hooks(lambda x, sizes=sizes: sizes.append(x.numel()) or x, lambda x: x):
+            found.append(results(fusion, fusion.parameters(), *inputs))
+        kept.append(sum(sizes))
+    assert_same(*found)
+    assert kept[1] < kept[0] / 2
+
+
+def rank_batch(rank, step):
+    torch.manual_seed(10 * step + rank)
+    streams, times = make_batch(2, 8 + rank)
+    return [streams, {"video": streams["video"]}, {}][(rank + step) % 3], times
+
+
+def train_rank(rank, folder):
+    torch.distributed.init_process_group("gloo", f"file://{folder}/meeting", rank=rank, world_size=2)
+    torch.manual_seed(0)
+    model = torch.nn.parallel.DistributedDataParallel(make_fusion(checkpoint=True))
+    for step in range(3):
+        model(*rank_batch(rank, step)).sin().sum().backward()
+    torch.save([p.grad for p in model.parameters()], f"{folder}/{rank}.pt")
+    torch.distributed.destroy_process_group()
+
+
+def test_two_ranks_with_different_streams_absent_agree_with_one_process(tmp_path):
+    environment = os.environ | {"PYTHONPATH": str(Path(__file__).parents[1])}
+    ranks = [subprocess.Popen([sys.executable, __file__, str(rank), tmp_path], env=environment) for rank in range(2)]
+    assert [rank.wait(timeout=120) for rank in ranks] == [0, 0]
+    fusion = make_fusion()
+    for rank in range(2):
+        for step in range(3):
+            (fusion(*rank_batch(rank, step)).sin().sum() / 2).backward()
+    for rank in range(2):
+        grads = torch.load(tmp_path / f"{rank}.pt", weights_only=True)
+        assert_same(dict(enumerate(grads)), dict(enumerate(p.grad for p in fusion.parameters())))
+
+
+if __name__ == "__main__":
+    train_rank(int(sys.argv[1]), sys.argv[2])
