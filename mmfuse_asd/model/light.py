@@ -94,8 +94,10 @@ class LandmarkEncoder(Encoder):
             motion = 60 * (shape - sum_around(shape, _REACH, _REACH) / count)  # Speech is then of order 1.
             if self.training and self.augment:
                 motion = _other_face(zero_absent(motion, mask))
-        # asinh tames the frames in which the mesh slips.
-        return self.trunk(_taps(motion.asinh().to(self.trunk.enter.weight.dtype), mask), mask)
+        # asinh tames the frames in which the mesh slips. Differences learn faster than three near-equal frames.
+        last, now, following = _taps(motion.asinh(), mask).chunk(3, -1)
+        x = torch.cat([now, 1.5 * (following - last), 1.5 * (following + last - 2 * now)], -1)
+        return self.trunk(x.to(self.trunk.enter.weight.dtype), mask)
 
 
 class _Trunk(nn.Module):
@@ -176,11 +178,11 @@ def _other_face(motion: Tensor) -> Tensor:
 
 
 SMALL = ModelConfig(
-    audio={"name": "logmel", "augment": True},
+    audio={"name": "logmel", "depth": 3, "augment": True},
     face=None,
-    mouth={"name": "landmarks", "augment": True},
+    mouth={"name": "landmarks", "depth": 3, "augment": True},
     dim=48,
-    depth=2,
+    depth=1,
     heads=2,
     ffn_dim=96,
     dropout=0.0,

@@ -9,7 +9,7 @@ from mmfuse_asd.model.layers import zero_absent
 from mmfuse_asd.model.light import sum_around
 
 #: The most frames by which sound may lead or trail the picture.
-MAX_LAG = 4
+MAX_LAG = 5
 _MAX_GAP = 0.1
 # Frames of past and future to pool. One-sided spans keep the edges of a turn sharp. The last one picks the lag.
 _SPANS = ((2, 2), (12, 0), (0, 12), (30, 0), (0, 30), (50, 50))
@@ -30,7 +30,7 @@ class Synchrony(nn.Module):
         """Return ``dim`` features at the mouth's frames, present where both streams are."""
         audio = resample(audio, mouth.times, max_gap=_MAX_GAP)
         both = audio.present & mouth.present
-        voice = F.pad(_signature(audio).detach(), (0, 0, MAX_LAG, MAX_LAG)).unfold(1, 2 * MAX_LAG + 1, 1)
+        voice = F.pad(_signature(audio.masked(both)).detach(), (0, 0, MAX_LAG, MAX_LAG)).unfold(1, 2 * MAX_LAG + 1, 1)
         similarity = (_signature(mouth).detach()[..., None] * voice).sum(2)  # [B, T, lags]
         counts = torch.cat([sum_around(both[..., None].float(), *span) for span in _SPANS], -1).clamp(min=1)
         sums = torch.stack([sum_around(similarity, *span) for span in _SPANS], 2)  # [B, T, spans, lags]

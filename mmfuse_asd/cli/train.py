@@ -1,0 +1,32 @@
+"""The command ``train``."""
+
+import logging
+import sys
+import warnings
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def train(
+    config: Annotated[Path, typer.Argument(help="The YAML file of settings.")],
+    out: Annotated[Path, typer.Option(help="A new folder for the model, its log and its checkpoint.")],
+    overrides: Annotated[
+        list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="Changes, such as epochs=3 augment.swap=0.2.")
+    ] = None,
+    resume: Annotated[bool, typer.Option("--resume", help="Continue the run in --out, if there is one.")] = False,
+) -> None:
+    """Train or fine-tune a model on prepared stores. `detect --model` opens the resulting folder."""
+    from mmfuse_asd.training.config import load_config
+
+    settings = load_config(config, overrides or [])
+
+    from mmfuse_asd.training import run
+
+    run.log.addHandler(logging.StreamHandler(sys.stdout))
+    run.log.setLevel(logging.INFO)
+    # Lightning's tips and warnings concern choices that a user of this command cannot make.
+    logging.getLogger("lightning.pytorch").setLevel(logging.WARNING)
+    warnings.filterwarnings("ignore", module="lightning")
+    run.train(settings, out, resume=resume)

@@ -1,0 +1,219 @@
+"""The settings of a training run, and reading them from YAML."""
+
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+
+import pydantic
+import yaml
+from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, PositiveFloat, PositiveInt
+
+from mmfuse_asd.errors import InputError
+
+
+def _rising(pair: tuple[float, float]) -> tuple[float, float]:
+    if pair[0] > pair[1]:
+        raise ValueError("give the lower end first")
+    return pair
+
+
+Chance = Annotated[float, Field(ge=0, le=1)]
+Range = Annotated[tuple[float, float], AfterValidator(_rising)]
+PositiveRange = Annotated[tuple[PositiveFloat, PositiveFloat], AfterValidator(_rising)]
+_OneOrMany = BeforeValidator(lambda value: [value] if isinstance(value, str | Path) else value or [])
+
+
+class _Section(pydantic.BaseModel):
+    model_config = pydantic.ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False)
+
+
+class Splice(_Section):
+    """Builds each clip from pieces of a track, for data in which one face talks and nobody listens.
+
+    Attributes:
+        seconds: The length of a batch's clips.
+        piece: The length of a piece, in seconds.
+        speed: How fast a piece is played.
+        lag: The most seconds by which a clip's sound leads or trails its picture.
+        change: The chance that the role is drawn anew for the next piece.
+        listener: The chance of the role in which the lips rest while a voice is heard.
+        unseen: The chance of the role in which the face is hidden while a voice is heard.
+        mute: The chance of the role in which the face talks and only noise is heard.
+        crosstalk: The chance of a second voice behind the first.
+        crosstalk_snr: How far behind, in dB.
+    """
+
+    seconds: PositiveRange = (1.2, 6.0)
+    piece: PositiveRange = (0.5, 2.5)
+    speed: PositiveRange = (0.75, 1.35)
+    lag: NonNegativeFloat = 0.2
+    change: Chance = 0.35
+    listener: Chance = 0.15
+    unseen: Chance = 0.04
+    mute: Chance = 0.04
+    crosstalk: Chance = 0.25
+    crosstalk_snr: Range = (3.0, 20.0)
+
+
+class Augment(_Section):
+    """What is done to a training clip. Modality dropout is among the model's settings.
+
+    Attributes:
+        noise: Folders of sound files, such as MUSAN's ``noise``.
+        noise_chance: The chance that a clip gets some.
+        noise_snr: The signal-to-noise ratio, in dB.
+        visual: Whether to apply one of TalkNet's four: nothing, mirror, crop or rotation.
+        swap: The chance that a face gets another voice, which makes it not speaking.
+        splice: None trains on the windows that detection would cut.
+    """
+
+    noise: Annotated[list[Path], _OneOrMany] = []
+    noise_chance: Chance = 0.5
+    noise_snr: Range = (5.0, 20.0)
+    visual: bool = True
+    swap: Chance = 0.0
+    splice: Splice | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if (splice := self.splice) and self.swap + splice.listener + splice.unseen + splice.mute >= 1:
+            raise ValueError("swap, listener, unseen and mute add up to 1 or more, so no face would ever speak")
+        return self
+
+
+class TrainConfig(_Section):
+    """The settings of a run. The optimiser's defaults are the paper's.
+
+    Attributes:
+        preset: The model to train from its start: ``paper`` (the default) or ``small``.
+        start_from: A trained model to fine-tune instead: ``small``, a folder or a Hub id.
+        model: Changes to the model's settings, as in :meth:`ModelConfig.override`.
+        root: The folder from which relative paths of stores and noise start.
+        train: One store or several.
+        repeats: How often each of them is seen in an epoch; once by default.
+        validation: The store whose mAP picks the model to keep. Without one, the last is kept.
+        calibrate: Fit the probabilities to the validation store, with both classes weighted equally.
+        augment: See :class:`Augment`.
+        cross_entropy: The weight of the per-frame classification loss. With 0, only the encoders run and learn.
+        contrastive: The weight of a frame-level contrastive loss between the audio and mouth encoders.
+        epochs: The length of the run.
+        steps: The same in optimiser steps. It takes the place of ``epochs``.
+        batch_frames, batch_clips: The most frames, padding included, and the most clips in one rank's batch.
+        learning_rate, weight_decay: Of AdamW.
+        warmup_steps, final_learning_rate: The rate rises linearly, then falls along a cosine.
+        clip_norm: The largest norm of the gradient; 0 turns clipping off.
+        precision, accelerator, devices, nodes: As in Lightning's ``Trainer``.
+        workers: Loader processes for each rank.
+        seed: With the step and the rank, it decides every random draw.
+        log_every, checkpoint_every: In steps.
+        validate_every: In steps; by default after each epoch.
+    """
+
+    preset: Literal["paper", "small"] | None = None
+    start_from: str | None = None
+    model: dict[str, Any] = {}
+    root: Path = Path()
+    train: Annotated[list[Path], _OneOrMany, Field(min_length=1)]
+    repeats: list[PositiveFloat] | None = None
+    validation: Path | None = None
+    calibrate: bool = False
+    augment: Augment = Augment()
+    cross_entropy: NonNegativeFloat = 1.0
+    contrastive: NonNegativeFloat = 0.0
+    epochs: PositiveInt = 10
+    steps: PositiveInt | None = None
+    batch_frames: PositiveInt = 2000
+    batch_clips: PositiveInt = 32
+    learning_rate: PositiveFloat = 1e-4
+    weight_decay: NonNegativeFloat = 1e-4
+    warmup_steps: pydantic.NonNegativeInt = 500
+    final_learning_rate: NonNegativeFloat = 1e-6
+    clip_norm: NonNegativeFloat = 5.0
+    precision: Literal["bf16-mixed", "16-mixed", "32-true"] = "bf16-mixed"
+    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
+    devices: PositiveInt = 1
+    nodes: PositiveInt = 1
+    workers: pydantic.NonNegativeInt = 4
+    seed: pydantic.NonNegativeInt = 0
+    log_every: PositiveInt = 50
+    checkpoint_every: PositiveInt = 500
+    validate_every: PositiveInt | None = None
+
+    @pydantic.model_validator(mode="after")
+    def _check(self) -> Self:
+        if self.preset and self.start_from:
+            raise ValueError("give preset or start_from, not both; preset=null clears the first")
+        if self.repeats is not None and len(self.repeats) != len(self.train):
+            raise ValueError(f"repeats has {len(self.repeats)} numbers for {len(self.train)} stores in train")
+        if not self.cross_entropy and (self.validation or not self.contrastive):
+            raise ValueError("with cross_entropy 0, contrastive must be above 0 and there is nothing for validation")
+        if self.calibrate and self.validation is None:
+            raise ValueError("calibrate needs a validation store")
+        if self.validation and self.locate(self.validation) in map(self.locate, self.train):
+            raise ValueError(f"{self.validation} is in both train and validation")
+        return self
+
+    def locate(self, path: Path) -> Path:
+        """Return where one of the settings' paths leads."""
+        return (self.root.expanduser() / path.expanduser()).resolve()
+
+
+def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
+    """Read a YAML file.
+
+    Args:
+        path: The file.
+        overrides: Changes such as ``"epochs=3"``, ``"augment.swap=0.2"`` or ``"train=[a, b]"``.
+    """
+    record = _parse(Path(path).read_bytes(), str(path)) or {}
+    if not isinstance(record, dict):
+        raise InputError(f"{path} must hold lines of the form `name: value`")
+    for override in overrides:
+        _apply(record, override)
+    try:
+        return TrainConfig.model_validate(record)
+    except pydantic.ValidationError as error:
+        raise InputError(f"{path}: {'; '.join(map(_describe, error.errors()))}") from error
+
+
+class _Loader(yaml.SafeLoader):
+    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict:
+        """PyYAML would let the last of two equal keys win in silence."""
+        names = [key.value for key, _ in node.value]
+        for index, (key, _) in enumerate(node.value):
+            if key.value in names[:index]:
+                raise yaml.MarkedYAMLError(problem=f"{key.value} is set twice", problem_mark=key.start_mark)
+        return super().construct_mapping(node, deep)
+
+
+def _parse(text: str | bytes, origin: str) -> Any:
+    try:
+        return yaml.load(text, _Loader)
+    except yaml.MarkedYAMLError as error:
+        line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
+        raise InputError(f"{origin}{line}: {error.problem}") from error
+    except yaml.YAMLError as error:
+        raise InputError(f"{origin} is not YAML in UTF-8: {error}") from error
+
+
+def _apply(record: dict[str, Any], override: str) -> None:
+    name, equals, text = override.partition("=")
+    if not equals:
+        raise InputError(f"cannot read {override!r}; give an override as NAME=VALUE")
+    *parents, key = name.split(".")
+    for parent in parents:
+        record[parent] = record.get(parent) or {}
+        if not isinstance(record := record[parent], dict):
+            raise InputError(f"cannot apply {override}: {parent} has no settings inside it")
+    # Typed settings convert their own text, so a path that holds "#" or ": " stays whole.
+    structured = text.startswith(("[", "{")) or text in ("", "null") or parents[:1] == ["model"]
+    record[key] = _parse(text, override) if structured else text
+
+
+def _describe(error: Mapping[str, Any]) -> str:
+    name, message = ".".join(map(str, error["loc"])), error["msg"].removeprefix("Value error, ")
+    if error["type"] == "extra_forbidden":
+        return f"unknown setting {name}"
+    if error["type"] in ("missing", "too_short"):
+        return f"{name} is missing or incomplete"
+    return f"{name} is {error['input']!r}: {message}" if name else message

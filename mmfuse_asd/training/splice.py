@@ -1,0 +1,147 @@
+"""Conversations made from monologues: clips joined from pieces in which one face takes different roles."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import NamedTuple
+
+import cv2
+import numpy as np
+
+from mmfuse_asd.clips import Clip
+from mmfuse_asd.data.store import StoredTrack
+from mmfuse_asd.preprocessing import SAMPLE_RATE
+from mmfuse_asd.training.augment import mix
+from mmfuse_asd.training.config import Splice
+
+# A track's own voice counts as another's when it is taken this many seconds away.
+_LEAST_SHIFT = 0.5
+_SHORTEST_REST = 6
+
+
+class _Track(NamedTuple):
+    video_id: str
+    clip: Clip
+    labels: np.ndarray
+
+
+class Splicer:
+    """Makes clips from the tracks of one store. Sound and picture are cut at the same points in every role.
+
+    Args:
+        tracks: Each has at least two frames. They are held in memory, since a batch reads a hundred pieces.
+        settings: See :class:`Splice`.
+        swap: The chance of the role in which the face talks and another voice is heard.
+        rate: The tracks' frames per second.
+    """
+
+    def __init__(self, tracks: Sequence[StoredTrack], settings: Splice, swap: float, rate: float) -> None:
+        self.tracks = [_Track(track.video_id, *track.clip()) for track in tracks]
+        self.settings, self.rate = settings, rate
+        # Long tracks count for more, but not in proportion: a new face is worth more than another minute of one.
+        self.shares = np.cumsum(np.sqrt([len(track) for track in tracks]))
+        roles = {"swap": swap, "listener": settings.listener, "unseen": settings.unseen, "mute": settings.mute}
+        self.roles = roles | {"speaker": 1 - sum(roles.values())}
+
+    def __call__(self, frames: int, heard: bool, rng: np.random.Generator) -> tuple[Clip, np.ndarray, float]:
+        """Return a clip, its labels, and the seconds by which its sound trails its picture.
+
+        If the sound will not be ``heard``, a talking face keeps its labels.
+        """
+        track, settings = self._draw_track(rng), self.settings
+        pieces, labels, sounds = [], [], []
+        role, donor, done = "", track, 0
+        while done < frames:
+            if not role or rng.random() < settings.change:
+                role = str(rng.choice(list(self.roles), p=list(self.roles.values())))
+                role = "speaker" if role in ("swap", "mute") and not heard else role
+                donor = track if rng.random() < 0.5 else self._draw_track(rng)
+            speed = _log_uniform(settings.speed, rng)
+            count = min(
+                round(_log_uniform(settings.piece, rng) * self.rate), int(len(track.clip) / speed), frames - done
+            )
+            piece, piece_labels, sound = self._piece(track, donor, role, max(count, 1), speed, rng)
+            pieces.append(piece)
+            labels.append(piece_labels)
+            sounds.append(sound)
+            done += len(piece)
+        audio = np.concatenate(sounds)
+        if rng.random() < settings.crosstalk:
+            other, seconds = self._draw_track(rng), min(frames / self.rate, settings.piece[1])
+            voice = _sound(other, _draw_start(other, seconds, rng), seconds, round(seconds * SAMPLE_RATE))
+            audio = mix(audio, np.resize(voice, len(audio)), rng.uniform(*settings.crosstalk_snr))
+        lag = rng.triangular(-1, 0, 1) * settings.lag
+        audio = np.roll(audio, round(lag * SAMPLE_RATE))
+        clip = replace(Clip.join(pieces), times=np.arange(frames) / self.rate, audio=audio, audio_start=0.0)
+        return clip, np.concatenate(labels), round(lag * self.rate) / self.rate
+
+    def _draw_track(self, rng: np.random.Generator) -> _Track:
+        return self.tracks[np.searchsorted(self.shares, rng.random() * self.shares[-1])]
+
+    def _piece(
+        self, track: _Track, donor: _Track, role: str, count: int, speed: float, rng: np.random.Generator
+    ) -> tuple[Clip, np.ndarray, np.ndarray]:
+        seconds, samples = count * speed / self.rate, round(count / self.rate * SAMPLE_RATE)
+        start = _draw_start(track, seconds, rng)
+        steps = np.arange(count) / self.rate
+        piece, labels = self._frames(
+            track, _resting(track, steps, rng) if role == "listener" else start + speed * steps
+        )
+        if role == "speaker":
+            return piece, labels, _sound(track, start, seconds, samples)
+        if role == "unseen":
+            hidden = [f"{name}_seen" for name in ("face", "mouth", "landmarks") if getattr(piece, name) is not None]
+            piece = replace(piece, **dict.fromkeys(hidden, np.zeros(count, bool)))
+        starts = (_draw_start(donor, seconds, rng) for _ in range(4))
+        elsewhere = next((s for s in starts if donor.video_id != track.video_id or abs(s - start) > _LEAST_SHIFT), None)
+        if role == "mute" or elsewhere is None:
+            return piece, np.zeros_like(labels), np.zeros(samples, np.float32)
+        return piece, np.zeros_like(labels), _sound(donor, elsewhere, seconds, samples)
+
+    def _frames(self, track: _Track, times: np.ndarray) -> tuple[Clip, np.ndarray]:
+        """Return the picture at any times: the nearest crops, and landmarks between the two nearest."""
+        _, clip, labels = track
+        position = np.interp(times, clip.times, np.arange(len(clip)))
+        before, nearest, after = (rounding(position).astype(int) for rounding in (np.floor, np.rint, np.ceil))
+        piece = replace(clip.frames(nearest), audio=None)
+        if clip.landmarks is not None and clip.landmarks_seen is not None:
+            share = (position - before).astype(np.float32)[:, None, None]
+            piece.landmarks = clip.landmarks[before] * (1 - share) + clip.landmarks[after] * share
+            piece.landmarks_seen = clip.landmarks_seen[before] & clip.landmarks_seen[after]
+        in_hole = np.abs(clip.times[nearest] - times) > 1 / self.rate
+        return piece, np.where(in_hole, -1, labels[nearest])
+
+
+def _draw_start(track: _Track, seconds: float, rng: np.random.Generator) -> float:
+    """Return the start of a stretch that lies in the track and holds some speech, if there is any."""
+    times = track.clip.times
+    speech = times[track.labels == 1]
+    moment = rng.choice(speech if len(speech) else times)
+    return max(times[0], min(moment - seconds * rng.random(), times[-1] - seconds))
+
+
+def _resting(track: _Track, steps: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return times that play a pause to and fro, or else any moment so slowly that it is an expression or a still."""
+    times = track.clip.times
+    edges = np.flatnonzero(np.diff(track.labels == 0, prepend=False, append=False)).reshape(-1, 2)
+    pauses = edges[edges[:, 1] - edges[:, 0] >= _SHORTEST_REST]
+    if len(pauses) and rng.random() < 0.7:
+        first, stop = pauses[rng.integers(len(pauses))]
+        low, high, speed = times[first], times[stop - 1], rng.uniform(0.2, 1)
+    else:
+        low, high, speed = times[0], times[-1], 0.15 * rng.random() ** 2
+    length = high - low
+    return high - np.abs((rng.uniform(0, 2 * length) + speed * steps) % (2 * length) - length)
+
+
+def _sound(track: _Track, start: float, seconds: float, samples: int) -> np.ndarray:
+    """Return a stretch of the track's sound, played at the speed that makes it ``samples`` long."""
+    clip = track.clip.with_audio_between(start, start + seconds)
+    stretch = np.zeros(max(round(seconds * SAMPLE_RATE), 1), np.float32)
+    if clip.audio is not None:
+        part = stretch[max(round((clip.audio_start - start) * SAMPLE_RATE), 0) :][: len(clip.audio)]
+        part[:] = clip.audio[: len(part)]
+    return cv2.resize(stretch[None], (samples, 1))[0]
+
+
+def _log_uniform(ends: tuple[float, float], rng: np.random.Generator) -> float:
+    return ends[0] * (ends[1] / ends[0]) ** rng.random()

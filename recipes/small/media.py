@@ -1,0 +1,64 @@
+"""Reading, degrading and writing the short videos that the recipe and its tests are made of."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import av
+import cv2
+import numpy as np
+
+from mmfuse_asd.preprocessing import SAMPLE_RATE
+
+RATE = 25
+SAMPLES_PER_FRAME = SAMPLE_RATE // RATE
+
+
+def read_frames(path: Path) -> list[np.ndarray]:
+    """Return RGB pictures at 25 a second."""
+    with av.open(path) as container:
+        frames = list(container.decode(video=0))
+    times = np.array([frame.time for frame in frames])
+    nearest = np.abs(np.arange(times[0], times[-1] + 0.01, 1 / RATE)[:, None] - times).argmin(1)
+    return [frames[index].to_ndarray(format="rgb24") for index in nearest]
+
+
+def degrade(frames: Sequence[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
+    """Make a face small, blurred, dim, skewed as if turned, and unsteady."""
+    height, width = frames[0].shape[:2]
+    side = 2 * round(np.exp(rng.uniform(np.log(36), np.log(110))))
+    size = (2 * round(side * width / height / 2), side)
+    corners = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2
+    turn, roll = rng.uniform(-1, 1), rng.normal(0, 0.12)
+    moved = corners * [1 - 0.25 * abs(turn), 1] * (1 + 0.4 * turn * corners[:, :1] * [0, 1])
+    moved = moved @ [[np.cos(roll), np.sin(roll)], [-np.sin(roll), np.cos(roll)]] * [rng.choice([-1, 1]), 1]
+    sway = cv2.GaussianBlur(rng.normal(0, rng.uniform(0, 0.1), (len(frames), 2)), (1, 25), 4)
+    tones = (rng.uniform(90, 255) * np.linspace(0, 1, 256) ** rng.uniform(0.7, 1.6)).astype(np.uint8)
+    blur = rng.uniform(0.1, 1.2)
+    degraded = []
+    for frame, shift in zip(frames, sway, strict=True):
+        warp = cv2.getPerspectiveTransform(
+            *(((points + 0.5) * size).astype("f") for points in (corners, moved + shift))
+        )
+        small = cv2.resize(frame, size, interpolation=cv2.INTER_AREA)
+        small = cv2.warpPerspective(small, warp, size, borderMode=cv2.BORDER_REPLICATE)
+        degraded.append(cv2.LUT(cv2.GaussianBlur(small, (0, 0), blur), tones))
+    return degraded
+
+
+def write_video(path: Path, frames: Sequence[np.ndarray], audio: np.ndarray, *, crf: int, bit_rate: int) -> None:
+    """Write H.264 and AAC. The sound is looped or cut to the length of the picture."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with av.open(path, "w") as container:
+        video = container.add_stream("libx264", RATE, {"crf": str(crf), "preset": "superfast", "threads": "1"})
+        video.height, video.width = frames[0].shape[:2]
+        sound = container.add_stream("aac", SAMPLE_RATE, {"aac_coder": "fast"}, layout="mono", bit_rate=bit_rate)
+        for frame in frames:
+            container.mux(video.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(video.encode())
+        container.mux(sound.encode(audio_frame(np.resize(audio, len(frames) * SAMPLES_PER_FRAME))) + sound.encode())
+
+
+def audio_frame(audio: np.ndarray) -> av.AudioFrame:
+    frame = av.AudioFrame.from_ndarray(audio[None], format="fltp", layout="mono")
+    frame.sample_rate, frame.pts = SAMPLE_RATE, 0
+    return frame
