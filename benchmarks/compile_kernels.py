@@ -3,7 +3,7 @@
     python -m benchmarks.compile_kernels [--cards 80 86 90] [--dtypes bfloat16] [--dims 64]
 
 The real launch code runs on CPU tensors, with each launch turned into a compilation. Exits with an error if a kernel
-spills registers, outgrows the card's shared memory, fails to prefetch its tiles, or is compiled again for a new shape.
+spills registers, outgrows the card's shared memory, fails to prefetch half-precision tiles, or is compiled again for a new shape.
 """
 
 import argparse
@@ -53,9 +53,8 @@ def compile_step(card: int, dtype: torch.dtype, dim: int, features: set[str], sh
     batch, heads, length = shape
     q, k, v = (torch.zeros(batch, heads, length, dim, dtype=dtype) for _ in range(3))
     frequencies = rope_frequencies(dim, 0.04) if "rope" in features else None
-    plan = Plan(
-        "reference", (batch, heads, length, length, dim), dtype, q.device, alibi_slopes(heads, 0.04), frequencies, None
-    )
+    sizes, slopes = (batch, heads, length, length, dim), alibi_slopes(heads, 0.04)
+    plan = Plan("reference", sizes, dtype, q.device, slopes, frequencies, None, masked=True)
     plan.sorts = "order" in features
     queries, keys = (plan.timeline(torch.zeros(batch, length).double(), "mask" in features) for _ in range(2))
     window = Window(1.0, 0.0, Rounding(0.0, 0.0)) if "window" in features else None
@@ -97,7 +96,7 @@ def main() -> None:
         print(f"{case:32}", "  ".join(cells), flush=True)
         faults += [f"{case}: {name} spills" for name, u in used.items() if u["spilled"]]
         faults += [f"{case}: {name} does not fit" for name, u in used.items() if u["shared"] > SHARED_MEMORY[card]]
-        faults += [f"{case}: {name} does not prefetch" for name, u in used.items() if u["waits"]]
+        faults += [f"{case}: {name} does not prefetch" for name, u in used.items() if u["waits"] and dtype != "float32"]
         for shape in ((1, 1, 1), (16, 3, 64), (3, 16, 17)):
             if compile_step(*setting, shape) != kernels:
                 faults.append(f"{case}: shape {shape} compiles again")

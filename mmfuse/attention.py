@@ -78,7 +78,8 @@ def joint_attention(
         stamps.append(Stamps("query_times", query_times, query_mask, query_times.dtype))
     clocks, rounding = align(stamps, pace)
     reach = None if window is None else Window(*window, rounding)
-    plan = Plan(backend, (batch, heads, count, length, dim), dtype, device, slopes, frequencies, reach, scale)
+    shape, masked = (batch, heads, count, length, dim), mask is not None or query_mask is not None
+    plan = Plan(backend, shape, dtype, device, slopes, frequencies, reach, scale, masked=masked)
     timelines = [plan.timeline(clock, part.mask is not None) for clock, part in zip(clocks, stamps, strict=True)]
     if plan.backend != "triton":  # the kernels never read an absent token
         q, k, v = _cleared(q, query_mask), _cleared(k, mask), _cleared(v, mask)

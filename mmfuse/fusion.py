@@ -178,8 +178,9 @@ class JointFusion(nn.Module):
         tokens = torch.cat([*parts, self.query.expand(batch, count, -1)], dim=1)
         length = tokens.shape[1]
 
-        plan = self._plan(batch, length, length, rounding)
-        keys = plan.timeline(torch.cat(clocks, dim=1), masked=any(part.mask is not None for part in stamps))
+        masked = any(part.mask is not None for part in stamps)
+        plan = self._plan(batch, length, length, rounding, masked)
+        keys = plan.timeline(torch.cat(clocks, dim=1), masked)
         order, keys = keys.order, keys._replace(order=None)
         rows = torch.arange(length - count, length, device=tokens.device)[None]
         rows = rows if order is None else invert(order).index_select(1, rows[0])
@@ -191,11 +192,11 @@ class JointFusion(nn.Module):
         tokens: Tensor = self.inputs[_key(name)](features, mask)
         return tokens
 
-    def _plan(self, batch: int, queries: int, keys: int, rounding: Rounding) -> Plan:
+    def _plan(self, batch: int, queries: int, keys: int, rounding: Rounding, masked: bool) -> Plan:
         shape = (batch, self.heads, queries, keys, self.dim // self.heads)
         window = None if self.window is None else Window(*self.window, rounding)
         dtype, device = compute_dtype(self.query), self.query.device
-        return Plan(self.backend, shape, dtype, device, self.slopes, self.frequencies, window)
+        return Plan(self.backend, shape, dtype, device, self.slopes, self.frequencies, window, masked=masked)
 
     def _check_names(self, names: Mapping[str, object], where: str) -> None:
         for name in names:

@@ -169,7 +169,7 @@ class LiveFusion:
         fusion, key_times = self.fusion, torch.cat((self._cache_times, times))
         start, device = float(key_times.min()), tokens.device
         rounding = Rounding(self._rounding.eps, self._rounding.origin + start)
-        plan = fusion._plan(1, len(times), len(key_times), rounding)
+        plan = fusion._plan(1, len(times), len(key_times), rounding, masked=False)
         keys, new, queries = (
             plan.timeline((part - start)[None].to(clock_device(device)), masked=False)
             for part in (key_times, times, times[-count:])

@@ -76,6 +76,7 @@ class Plan:
     Args:
         backend: the one asked for, perhaps ``auto``.
         shape: ``(B, H, queries, keys, D)`` of the largest call.
+        masked: whether any token may be absent.
     """
 
     def __init__(
@@ -88,17 +89,19 @@ class Plan:
         frequencies: Tensor | None,
         window: Window | None,
         scale: float | None = None,
+        *,
+        masked: bool,
     ) -> None:
         batch, heads, queries, keys, dim = shape
         self.backend = resolve_backend(backend, device=device, dtype=dtype, head_dim=dim)
         self.dtype, self.device, self.frequencies, self.window = dtype, device, frequencies, window
         self.slopes = slopes.to(wide(dtype)).to(device)
         self.scale = int(dim) ** -0.5 if scale is None else float(scale)
-        if self.backend in chunked.INNER:
-            # Sorting gains nothing if one block holds all scores. Compiled code must serve every length.
-            self.sorts = torch.compiler.is_compiling() or batch * heads * queries * keys > blocks.BLOCK_SCORES
-        else:
-            self.sorts = self.backend == "triton"
+        self.dense, self.sorts, self.fused = self.backend == "reference", self.backend != "reference", False
+        if self.backend == "chunked" and not torch.compiler.is_compiling():  # compiled code must serve every length
+            self.dense = blocks.is_short(queries, keys)
+            self.fused = batch * heads * queries * keys > blocks.BLOCK_SCORES
+            self.sorts = not self.dense and (masked or window is not None or blocks.may_skip(queries, keys, device))
 
     def timeline(self, times: Tensor, masked: bool) -> Timeline:
         """Sort times from :func:`mmfuse.clock.align` if the back end wants that, and tabulate RoPE."""
@@ -116,6 +119,6 @@ class Plan:
         settings = (queries, keys, self.slopes, self.window, self.scale)
         if self.backend == "triton":
             return triton.prepare(*settings)
-        if self.sorts:
-            return chunked.prepare(*settings, self.backend)
-        return reference.prepare(*settings, chunked.INNER.get(self.backend, reference.softmax_attention))
+        if self.dense:
+            return reference.prepare(*settings, fused=self.fused)
+        return chunked.prepare(*settings, xformers=self.backend == "xformers")

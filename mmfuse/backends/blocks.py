@@ -1,9 +1,7 @@
 """Cut the score matrix into blocks for the chunked back end, leaving out the keys that cannot matter."""
 
-import math
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import groupby
 
 import torch
 from torch import Tensor
@@ -12,27 +10,42 @@ from mmfuse.timeline import skip_margin
 
 # Short samples share a block up to this many scores, which stay in a CPU's cache.
 BLOCK_SCORES = 1 << 21
+# From this many scores on, each head of a sample is worth a block of its own.
+HEAD_SCORES = 3 << 16
+# The score of a key that a query may not see. It is finite since a row may see no key of one block; such a block gets
+# no weight beside any other, and a row that sees no key at all is cleared.
+UNSEEN = -1e30
 # Keys sampled beside a chunk of queries to bound its log-sum-exp from below.
 PROBES = 32
 
 
-def chunk_rows(device: torch.device) -> int:
-    # SDPA gives each CPU thread 64 rows.
-    return min(max(256, 64 * torch.get_num_threads()), 1024) if device.type == "cpu" else 1024
+def block_shape(device: torch.device) -> tuple[int, int]:
+    """The most rows and columns in a block of a long sample: more workers need more to share."""
+    threads = torch.get_num_threads()
+    factor = 4 if device.type != "cpu" or threads > 16 else 2 if threads > 4 else 1
+    return 512 * factor, 2048 * factor
+
+
+def is_short(queries: int, keys: int) -> bool:
+    return queries * keys < HEAD_SCORES
+
+
+def may_skip(queries: int, keys: int, device: torch.device) -> bool:
+    """Whether enough keys might be skipped to pay for finding them. Only then must the tokens be in time order."""
+    return keys > block_shape(device)[1] and not is_short(queries, keys)
 
 
 @dataclass
 class Block:
-    """Some samples, heads, queries and keys."""
+    """Some samples, heads, queries and keys. The distance of a pair is ``row_part + rest``."""
 
     samples: slice
     heads: slice
     rows: slice
     columns: slice
-    query_times: Tensor  # [b, M], finite and sorted
-    key_times: Tensor  # [b, N]: of all keys, not only `columns`
-    near: slice  # the keys before these precede every query, and those after follow every query
-    spans: Tensor | None  # [b, 2, M or 1]: the keys that each query sees, unless that is all of them
+    row_part: Tensor | None  # [b, 1, M, 1]
+    rest: Tensor  # [b, 1, 1, K] beside a row part, else [b, 1, M, K]
+    unseen: Tensor | None  # [b, 1, M or 1, K], to add to the scores
 
     def queries(self, x: Tensor) -> Tensor:
         return x[self.samples, self.heads, self.rows]
@@ -40,43 +53,41 @@ class Block:
     def keys(self, x: Tensor) -> Tensor:
         return x[self.samples, self.heads, self.columns]
 
-    def distances(self, factors: Tensor, scratch: "Scratch") -> Tensor:
-        """Return ``factors[h] * |t_i - t_j|`` as ``[b, h, M, K]``."""
-        start, stop = self.columns.start, self.columns.stop
-        left, right = (min(max(edge, start), stop) for edge in (self.near.start, self.near.stop))
-        rows, keys = self.query_times[:, None, :, None], self.key_times[:, None, None]
-        out = scratch.shaped(len(rows), len(factors), rows.shape[2], stop - start)
-        factors = factors[:, None, None]
+    def add_bias(self, scores: Tensor, slopes: Tensor) -> Tensor:
+        """Add the bias in place, all but its row part, which no softmax would notice."""
+        scores.addcmul_(self.rest, slopes[self.heads, None, None], value=-1)
+        return scores if self.unseen is None else scores.add_(self.unseen)
 
-        def narrowed(difference: Tensor) -> Tensor:
-            return difference.to(out.dtype).to(out.device).abs_()
-
-        torch.mul(narrowed(rows - keys[..., left:right]), factors, out=out[..., left - start : right - start])
-        # To either side a distance is a row term plus a column term, so one pass writes it.
-        for edge, low, high in ((rows[:, :, :1], start, left), (rows[:, :, -1:], right, stop)):
-            if low < high:
-                row, column = narrowed(rows - edge) * factors, narrowed(edge - keys[..., low:high]) * factors
-                torch.add(row, column, out=out[..., low - start : high - start])
-        return out
-
-    def bias(self, slopes: Tensor, scratch: "Scratch") -> Tensor:
-        bias = self.distances(-slopes[self.heads], scratch)
-        if self.spans is not None:
-            bias += _blocked(self.spans, self.columns, bias)
-        return bias
+    def row_bias(self, slopes: Tensor) -> Tensor | float:
+        return 0.0 if self.row_part is None else self.row_part * -slopes[self.heads, None, None]
 
 
-class Scratch:
-    """Memory that one block after another reuses: fresh pages would cost as much as filling them."""
+@dataclass
+class _Chunk:
+    """Some queries of some samples, with all their keys."""
 
-    def __init__(self, like: Tensor) -> None:
-        self.buffer = like.new_empty(0)
+    times: Tensor  # [b, M]
+    key_times: Tensor  # [b, N]
+    spans: Tensor  # [b, 2, M or 1]: each query's first key, and the first beyond
+    like: Tensor
 
-    def shaped(self, *shape: int) -> Tensor:
-        size = math.prod(shape)
-        if size > self.buffer.numel():
-            self.buffer = self.buffer.new_empty(size + size // 2)
-        return self.buffer[:size].view(shape)
+    def narrowed(self, difference: Tensor) -> Tensor:
+        return difference.to(self.like.dtype).to(self.like.device).abs_()[:, None]
+
+    def distances(self, columns: slice, edge: int | None) -> tuple[Tensor | None, Tensor]:
+        """Split the distances at the key ``edge``, which must lie between the queries and the other columns."""
+        rows, keys = self.times[:, :, None], self.key_times[:, None]
+        if edge is None:
+            return None, self.narrowed(rows - keys[..., columns])
+        middle = keys[..., edge, None]
+        return self.narrowed(rows - middle), self.narrowed(middle - keys[..., columns])
+
+    def unseen(self, columns: slice) -> Tensor | None:
+        if int(self.spans[:, 0].max()) <= columns.start and int(self.spans[:, 1].min()) >= columns.stop:
+            return None
+        index = torch.arange(columns.start, columns.stop, columns.step or 1, device=self.like.device)
+        first, stop = self.spans.to(self.like.device)[:, :, None, :, None].unbind(1)
+        return torch.where((index >= first) & (index < stop), 0.0, UNSEEN)
 
 
 def blocks(
@@ -89,96 +100,85 @@ def blocks(
     scale: float,
     dtype: torch.dtype,
 ) -> Iterator[Block]:
-    """Cover every score that can change a result in ``dtype``. A row without a key may be given any keys, or none."""
+    """Cover, once, every score that can change a result in ``dtype``. Absent rows may be covered too."""
+    if q.numel() == 0 or k.numel() == 0:
+        return
     batch, heads, length, _ = q.shape
-    shared = len(key_times) == 1
-    query_counts, key_counts = (times.isfinite().sum(1).expand(batch) for times in (query_times, key_times))
-    query_times, key_times = _hold_last(query_times), _hold_last(key_times)
-    steepest, step = float(slopes.detach().max()), chunk_rows(q.device)
-    group = max(1, BLOCK_SCORES // (heads * length * k.shape[2]))
-    for samples in (slice(start, start + group) for start in range(0, batch, group)):
-        clocks = slice(0, 1) if shared else samples
-        counts = key_counts[clocks]
-        query_count, key_count = int(query_counts[samples].max()), int(counts.max())
-        if key_count == 0:
-            continue
-        times = key_times[clocks, :key_count].contiguous()
-        margin = skip_margin(dtype, query_count, key_count)
-        # Times start at 0, so nothing lies further apart than the last of them.
-        may_skip = group == 1 and steepest * max(float(times[0, -1]), float(query_times[clocks][0, -1])) > margin
-        norms = k[samples.start, :, :key_count].to(slopes.dtype).norm(dim=-1) if may_skip else None
-        rows_at_once = query_count if group > 1 or heads * query_count * key_count <= BLOCK_SCORES else step
-        for start in range(0, query_count, max(rows_at_once, 1)):
-            rows = slice(start, min(start + rows_at_once, query_count))
-            seen, columns = _visible(None if spans is None else spans[clocks, :, rows], counts)
-            if columns.start >= columns.stop:
-                continue
-            row_times = query_times[clocks, rows]
-            edges = torch.searchsorted(times, row_times[:, [0, -1]])
-            near = slice(int(edges[:, 0].min()), int(edges[:, 1].max()))
-            block = Block(samples, slice(0, heads), rows, columns, row_times, times, near, seen)
-            if norms is None:
-                yield block
-                continue
-            head = 0
-            for (low, high), run in groupby(_bands(block, q, k, norms, slopes, scale, margin)):
-                end = head + len(list(run))
-                together = max(1, BLOCK_SCORES // ((rows.stop - start) * (high - low)))
-                for first in range(head, end, together):
-                    some = slice(first, min(first + together, end))
-                    yield Block(samples, some, rows, slice(low, high), row_times, times, near, seen)
-                head = end
-
-
-def _hold_last(times: Tensor) -> Tensor:
-    """Give absent tokens the last present time, which keeps rows finite and sorted."""
-    return times.nan_to_num(posinf=0).cummax(1).values
-
-
-def _visible(spans: Tensor | None, key_counts: Tensor) -> tuple[Tensor | None, slice]:
-    """Return each query's keys, as in :class:`Block`, and the range that covers them all."""
+    query_counts, key_counts = query_times.isfinite().sum(1), key_times.isfinite().sum(1)[:, None, None]
     if spans is None:
-        fewest, most = int(key_counts.min()), int(key_counts.max())
-        if fewest == most:
-            return None, slice(0, most)
-        spans = torch.stack((torch.zeros_like(key_counts), key_counts), dim=1)[..., None]
-    spans = spans.minimum(key_counts[:, None, None])
-    first, stop = spans.unbind(1)
-    empty = first >= stop
-    columns = slice(int(first.masked_fill(empty, 1 << 62).min()), int(stop.masked_fill(empty, 0).max()))
-    # Softmax needs a finite score in each row, so a query without keys gets them all; its result is cleared later.
-    return torch.stack((first.masked_fill(empty, 0), stop.masked_fill(empty, columns.stop)), dim=1), columns
+        spans = torch.cat((torch.zeros_like(key_counts), key_counts), dim=1)
+    spans = spans.minimum(key_counts)
+    # Absent tokens share a block only with short samples, where any finite time will do for them.
+    query_times, key_times = query_times.nan_to_num(posinf=0), key_times.nan_to_num(posinf=0)
+    height, width = block_shape(q.device)
+    group = max(1, BLOCK_SCORES // (heads * length * k.shape[2])) if is_short(length, k.shape[2]) else 1
 
-
-def _blocked(spans: Tensor, columns: slice, like: Tensor) -> Tensor:
-    """Return 0 where a query sees a key and minus infinity elsewhere, ``[b, 1, M or 1, K]``."""
-    index = torch.arange(columns.start, columns.stop, columns.step or 1, device=like.device)
-    first, stop = spans.to(like.device)[:, :, None, :, None].unbind(1)
-    return torch.where((index >= first) & (index < stop), 0.0, -math.inf)
+    for samples in (slice(start, start + group) for start in range(0, batch, group)):
+        clocks = slice(0, 1) if len(key_times) == 1 else samples
+        query_count, key_count = int(query_counts[clocks].max()), int(key_counts[clocks].max())
+        together = is_short(query_count, key_count)
+        long = may_skip(query_count, key_count, q.device)
+        step = height if long else max(height, BLOCK_SCORES // max(key_count, 1))
+        norms = k[samples.start, :, :key_count].norm(dim=-1) if long else None
+        for rows in (slice(start, min(start + step, query_count)) for start in range(0, query_count, step)):
+            seen = spans[clocks] if spans.shape[2] == 1 else spans[clocks, :, rows]
+            chunk = _Chunk(query_times[clocks, rows], key_times[clocks, :key_count], seen, slopes)
+            low, high = int(seen[:, 0].min()), int(seen[:, 1].max())
+            if low >= high:
+                continue
+            if norms is None:
+                columns = slice(low, high)
+                bias = (*chunk.distances(columns, None), chunk.unseen(columns))
+                for some in [slice(0, heads)] if together else [slice(head, head + 1) for head in range(heads)]:
+                    yield Block(samples, some, rows, columns, *bias)
+                continue
+            near = torch.searchsorted(chunk.key_times[0], chunk.times[0, [0, -1]]).tolist()
+            margin = skip_margin(dtype, query_count, key_count)
+            bands = _bands(chunk, q[samples.start, :, rows] * scale, k[samples.start], norms, low, high, near, margin)
+            yield from _tile(chunk, samples, rows, bands, near, height // 4, width)
 
 
 def _bands(
-    block: Block, q: Tensor, k: Tensor, key_norms: Tensor, slopes: Tensor, scale: float, margin: float
+    chunk: _Chunk, q: Tensor, k: Tensor, key_norms: Tensor, low: int, high: int, near: list[int], margin: float
 ) -> list[tuple[int, int]]:
-    """Return for each head the range of keys outside which all scores lie ``margin`` below their row's sum."""
-    start, stop = block.columns.start, block.columns.stop
-    rows, times = block.query_times[0], block.key_times[0]
-    q = block.queries(q)[0].to(slopes.dtype)
+    """Return for each head the range of keys outside which all scores lie ``margin`` below their row's log-sum-exp."""
+    slopes = chunk.like[:, None]
+    first = min(max(near[0] - 1, low), high - 1)
+    stop = min(max(near[1] + 1, first + 1), high)
+    probes = slice(first, stop, -(-(stop - first) // PROBES))
+    scores = q @ k[:, probes].mT - chunk.distances(probes, None)[1][0] * slopes[..., None]
+    if (unseen := chunk.unseen(probes)) is not None:
+        scores += unseen[0]
+    lower = scores.amax(-1) - scores.softmax(-1).amax(-1).log()
 
-    def costs(distance: Tensor) -> Tensor:
-        return distance.to(slopes.dtype).to(slopes.device) * slopes.view(-1, *[1] * distance.ndim)
-
-    low = min(max(block.near.start - 1, start), stop - 1)
-    high = min(max(block.near.stop + 1, low + 1), stop)
-    probes = slice(low, high, -(-(high - low) // PROBES))
-    scores = q @ k[block.samples.start, :, probes].to(q.dtype).mT * scale - costs((rows[:, None] - times[probes]).abs())
-    if block.spans is not None:
-        scores += _blocked(block.spans, probes, scores)[0]
-    lower = scores.logsumexp(-1).amin(-1, keepdim=True)  # [H, 1]
-
-    gaps = (times[start:stop] - times[start:stop].clamp(rows[0], rows[-1])).abs()
-    upper = scale * q.norm(dim=-1).amax(-1, keepdim=True) * key_norms[:, start:stop] - costs(gaps)  # [H, K]
-    # Written so that NaN skips nothing.
-    needed = ~((upper < lower - margin) & (slopes[:, None] > 0))
+    times = chunk.key_times[:, low:high]
+    gaps = chunk.narrowed(times - times.clamp(chunk.times[:, :1], chunk.times[:, -1:]))[0]
+    upper = q.norm(dim=-1).amax(-1, keepdim=True) * key_norms[:, low:high] - gaps * slopes  # [H, K]
+    needed = ~((upper < lower.amin(-1, keepdim=True) - margin) & (slopes > 0))  # written so that NaN skips nothing
     ends = torch.stack((needed, needed.flip(-1)), dim=1).to(torch.uint8).argmax(-1)
-    return [(start + before, stop - after) for before, after in ends.tolist()]
+    return [(low + before, high - after) for before, after in ends.tolist()]
+
+
+def _tile(
+    chunk: _Chunk, samples: slice, rows: slice, bands: list[tuple[int, int]], near: list[int], grain: int, width: int
+) -> Iterator[Block]:
+    """Yield each head's band in blocks whose edges are multiples of ``grain``, so that their shapes recur."""
+    count = chunk.key_times.shape[1]
+
+    def widened(start: int, stop: int) -> tuple[int, int]:
+        return start // grain * grain, min(-(-stop // grain) * grain, count)
+
+    bands, (left, right) = [widened(*band) for band in bands], widened(*near)
+    low, high = min(band[0] for band in bands), max(band[1] for band in bands)
+    left, right = min(max(left, low), high), min(max(right, low), high)
+    # To either side of the queries a distance is a row term plus a column term, so no matrix of them is needed.
+    pieces: list[tuple[int, int, int | None]] = [(s, min(s + width, right), None) for s in range(left, right, width)]
+    pieces += [(max(stop - width, low), stop, stop - 1) for stop in range(left, low, -width)]
+    pieces += [(start, min(start + width, high), start) for start in range(right, high, width)]
+    for start, stop, edge in pieces:
+        (row_part, rest), unseen = chunk.distances(slice(start, stop), edge), chunk.unseen(slice(start, stop))
+        for head, band in enumerate(bands):
+            if (first := max(start, band[0])) < (last := min(stop, band[1])):
+                part = slice(first - start, last - start)
+                bias = (row_part, rest[..., part], None if unseen is None else unseen[..., part])
+                yield Block(samples, slice(head, head + 1), rows, slice(first, last), *bias)

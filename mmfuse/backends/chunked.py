@@ -1,57 +1,66 @@
 """Attention in linear memory on any device: a loop over blocks of the score matrix.
 
-The backward pass builds each block again, so that training keeps nothing but q, k, v and the output.
+The backward pass builds each block again, so training keeps only q, k, v, the output and each row's log-sum-exp.
 """
 
+import math
 from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from mmfuse.backends.blocks import Scratch, blocks
+from mmfuse.backends.blocks import UNSEEN, Block, blocks
 from mmfuse.backends.ops import define
+from mmfuse.backends.reference import softmax_
 from mmfuse.timeline import Timeline, Window, invert, take, visible_spans
 from mmfuse.timing import rotate
 
-
-def _sdpa(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> Tensor:
-    # A half-precision bias is too coarse, and only the CPU takes a float32 one beside bfloat16 tensors.
-    dtype = v.dtype if v.dtype == torch.bfloat16 and v.device.type == "cpu" else bias.dtype
-    return torch.nn.functional.scaled_dot_product_attention(q.to(dtype), k.to(dtype), v.to(dtype), bias, scale=scale)
-
-
-def _xformers(q: Tensor, k: Tensor, v: Tensor, bias: Tensor, scale: float) -> Tensor:
-    from xformers.ops import memory_efficient_attention
-
-    # It takes [B, N, H, D], and wants D and the rows of the bias aligned to 8 elements.
-    dim, length = q.shape[-1], k.shape[2]
-    bias = torch.nn.functional.pad(bias.expand(len(q), -1, -1, -1), (0, -length % 8)).contiguous()[..., :length]
-    q, k, v = (torch.nn.functional.pad(x.to(bias.dtype).transpose(1, 2), (0, -dim % 8)).contiguous() for x in (q, k, v))
-    return memory_efficient_attention(q, k, v, attn_bias=bias, scale=scale).transpose(1, 2)[..., :dim]
-
-
-INNER = {"chunked": _sdpa, "xformers": _xformers}
+_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
+_LOG2_E = math.log2(math.e)
 
 
 def prepare(
-    queries: Timeline, keys: Timeline, slopes: Tensor, window: Window | None, scale: float, inner: str
+    queries: Timeline, keys: Timeline, slopes: Tensor, window: Window | None, scale: float, xformers: bool
 ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
     spans = visible_spans(queries, keys, window)
     places = None if queries.order is None else invert(queries.order)
-    alive = None
-    if queries.masked or keys.masked or spans is not None:
-        count = keys.present.sum(1, keepdim=True)
-        has_key = count > 0 if spans is None else spans[:, 0] < spans[:, 1].minimum(count)
-        alive = (queries.present & has_key).to(slopes.device)[:, None, :, None]
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         q = rotate(take(q, queries.order), queries.cos, queries.sin)
         k = rotate(take(k, keys.order), keys.cos, keys.sin)
-        out = _attention(q, k, take(v, keys.order), slopes, queries.times, keys.times, spans, scale, inner)
-        return take(out if alive is None else out.where(alive, 0), places)
+        out, _ = _attention(q, k, take(v, keys.order), slopes, queries.times, keys.times, spans, scale, xformers)
+        return take(out, places).to(v.dtype)
 
     return attend
+
+
+def _product(a: Tensor, b: Tensor) -> Tensor:
+    """Return ``a @ b`` for ``[b, h, M, N]`` and ``[b, h, N, K]``."""
+    if _AVX512 and a.shape[:2] == (1, 1) and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.enabled:
+        # `matmul` calls MKL, which leaves AVX-512 unused on AMD processors; oneDNN is twice as fast there.
+        product: Tensor = torch.ops.mkldnn._linear_pointwise(a, b[0, 0].T, None, "none", [], "")
+        return product
+    return a @ b
+
+
+def _attend_block(block: Block, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the block's own attention, and its log-sum-exp ``[b, h, M, 1]``."""
+    scores = block.add_bias(_product(q, k.mT), slopes)
+    peak = scores.amax(-1, keepdim=True)
+    weights = softmax_(scores)
+    return _product(weights, v), peak - weights.amax(-1, keepdim=True).log()
+
+
+def _attend_block_with_xformers(block: Block, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+    from xformers.ops import memory_efficient_attention_forward_requires_grad as attend
+
+    # It takes [B, N, H, D], wants D and the rows of the bias aligned to 8 elements, and pads the log-sum-exp.
+    (*rows, dim), length = q.shape, k.shape[2]
+    bias = block.add_bias(q.new_zeros(*rows, length + -length % 8)[..., :length], slopes)
+    q, k, v = (torch.nn.functional.pad(x.transpose(1, 2), (0, -dim % 8)).contiguous() for x in (q, k, v))
+    out, lse = attend(q, k, v, attn_bias=bias, scale=1.0)
+    return out.transpose(1, 2)[..., :dim], lse[:, :, : rows[2], None]
 
 
 def _forward(
@@ -63,21 +72,27 @@ def _forward(
     key_times: Tensor,
     spans: Tensor | None,
     scale: float,
-    inner: str,
-) -> Tensor:
-    out = v.new_zeros(q.shape)
-    if q.numel() == 0 or k.numel() == 0:
-        return out
-    scratch = Scratch(slopes)
+    xformers: bool,
+) -> tuple[Tensor, Tensor]:
+    out, lse = _buffers(q, slopes)
+    out.zero_(), lse.fill_(-math.inf)
+    inner, dtype = _attend_block_with_xformers if xformers else _attend_block, v.dtype
+    q, k, v = (x.to(slopes.dtype).contiguous() for x in (q, k, v))
     with torch.autocast(q.device.type, enabled=False):
-        for block in blocks(q, k, slopes, query_times, key_times, spans, scale, v.dtype):
-            bias = block.bias(slopes, scratch)
-            block.queries(out).copy_(INNER[inner](block.queries(q), block.keys(k), block.keys(v), bias, scale))
-    return out
+        for block in blocks(q, k, slopes, query_times, key_times, spans, scale, dtype):
+            part, weight = inner(block, block.queries(q) * scale, block.keys(k), block.keys(v), slopes)
+            total, weight = block.queries(lse), weight + block.row_bias(slopes)
+            block.queries(out).lerp_(part, (weight - total).sigmoid_())
+            total.copy_(total.logaddexp(weight))
+    # An infinite sum makes every weight of a row zero in the backward pass.
+    dead = (lse < UNSEEN / 2) | query_times.isinf().to(lse.device)[:, None, :, None]
+    return (out.masked_fill_(dead, 0), lse.masked_fill_(dead, math.inf)) if dead.any() else (out, lse)
 
 
 def _backward(
     grad: Tensor,
+    out: Tensor,
+    lse: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
@@ -88,37 +103,43 @@ def _backward(
     scale: float,
     learn_slopes: bool,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    inputs = (q, k, v, slopes)
+    inputs, dtype = (q, k, v, slopes), v.dtype
     dq, dk, dv, dslopes = grads = [slopes.new_zeros(x.shape) for x in inputs]
-    if q.numel() > 0 and k.numel() > 0:
-        dtype = v.dtype
-        grad, q, k, v = (x.to(slopes.dtype).contiguous() for x in (grad, q, k, v))
-        first, second, third = Scratch(slopes), Scratch(slopes), Scratch(slopes)
-        with torch.autocast(q.device.type, enabled=False):
-            for block in blocks(q, k, slopes, query_times, key_times, spans, scale, dtype):
-                rows, upstream, keys = block.queries(q) * scale, block.queries(grad), block.keys(k)
-                shape = (*rows.shape[:3], keys.shape[2])
-                scores = torch.matmul(rows, keys.mT, out=second.shaped(*shape)).add_(block.bias(slopes, first))
-                weights = torch.softmax(scores, -1, out=first.shaped(*shape))
-                block.keys(dv).add_(weights.mT @ upstream)
-                dweights = torch.matmul(upstream, block.keys(v).mT, out=scores)
-                dscores = torch.ops.aten._softmax_backward_data.out(
-                    dweights, weights, -1, weights.dtype, grad_input=third.shaped(*shape)
-                )
-                block.queries(dq).add_(dscores @ keys, alpha=scale)
-                block.keys(dk).add_(dscores.mT @ rows)
-                if learn_slopes:
-                    dslopes[block.heads] -= dscores.mul_(block.distances(slopes.new_ones(1), first)).sum((0, 2, 3))
+    grad, q, k, v = (x.to(slopes.dtype).contiguous() for x in (grad.masked_fill(lse == math.inf, 0), q, k, v))
+    means = (grad * out).sum(-1, keepdim=True)
+    residues, mean_distances = torch.zeros_like(lse), torch.zeros_like(lse)
+    with torch.autocast(q.device.type, enabled=False):
+        for block in blocks(q, k, slopes, query_times, key_times, spans, scale, dtype):
+            rows, upstream, keys = block.queries(q) * scale, block.queries(grad), block.keys(k)
+            scores = block.add_bias(_product(rows, keys.mT), slopes)
+            # `exp` takes a slow path wherever it underflows, as it mostly does here; `exp2` does not.
+            weights = scores.sub_(block.queries(lse) - block.row_bias(slopes)).mul_(_LOG2_E).exp2_()
+            block.keys(dv).add_(_product(upstream.mT, weights).mT)
+            dscores = _product(upstream, block.keys(v).mT).sub_(block.queries(means)).mul_(weights)
+            block.queries(dq).add_(_product(dscores, keys), alpha=scale)
+            block.keys(dk).add_(_product(rows.mT, dscores).mT)
+            if learn_slopes:
+                distances = block.rest if block.row_part is None else block.row_part + block.rest
+                block.queries(residues).add_(dscores.sum(-1, keepdim=True))
+                block.queries(mean_distances).add_(weights.mul_(distances).sum(-1, keepdim=True))
+                dslopes[block.heads] -= dscores.mul_(distances).sum((0, 2, 3))
+    # A row's score gradients sum to zero but for rounding, which the distances would magnify.
+    dslopes += (residues * mean_distances).sum((0, 2, 3))
     dq, dk, dv, dslopes = (gradient.to(x.dtype) for gradient, x in zip(grads, inputs, strict=True))
     return dq, dk, dv, dslopes
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: Tensor) -> None:
-    ctx.save_for_backward(*inputs[:7])
+def _buffers(q: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
+    return slopes.new_empty(q.shape), slopes.new_empty(*q.shape[:3], 1)
+
+
+def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
+    ctx.save_for_backward(*output, *inputs[:7])
+    ctx.mark_non_differentiable(output[1])
     ctx.scale = inputs[7]
 
 
-def _differentiate(ctx: Any, grad: Tensor) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad: Tensor, _: Tensor) -> tuple[Tensor | None, ...]:
     return *_gradients(grad, *ctx.saved_tensors, ctx.scale, ctx.needs_input_grad[3]), *[None] * 5
 
 
@@ -126,14 +147,15 @@ _INPUTS = (
     "Tensor q, Tensor k, Tensor v, Tensor slopes, Tensor query_times, Tensor key_times, Tensor? spans, float scale"
 )
 _attention = define(
-    f"chunked_attention({_INPUTS}, str inner) -> Tensor",
+    f"chunked_attention({_INPUTS}, bool xformers) -> (Tensor, Tensor)",
     _forward,
-    lambda q, k, v, *_: v.new_empty(q.shape),
+    lambda q, k, v, slopes, *_: _buffers(q, slopes),
     _differentiate,
     _save,
 )
 _gradients = define(
-    f"chunked_attention_backward(Tensor grad, {_INPUTS}, bool learn_slopes) -> (Tensor, Tensor, Tensor, Tensor)",
+    f"chunked_attention_backward(Tensor grad, Tensor out, Tensor lse, {_INPUTS}, bool learn_slopes)"
+    " -> (Tensor, Tensor, Tensor, Tensor)",
     _backward,
-    lambda grad, *inputs: tuple(x.new_empty(x.shape) for x in inputs[:4]),
+    lambda grad, out, lse, *inputs: tuple(x.new_empty(x.shape) for x in inputs[:4]),
 )

@@ -1,6 +1,9 @@
+from types import SimpleNamespace
+
 import pytest
 from oracle import BACKENDS
 
+from mmfuse import backends
 from mmfuse.backends import blocks
 
 
@@ -8,6 +11,9 @@ from mmfuse.backends import blocks
 def backend(request, monkeypatch):
     if request.param != "blocks":
         return request.param
-    monkeypatch.setattr(blocks, "BLOCK_SCORES", 600)
-    monkeypatch.setattr(blocks, "chunk_rows", lambda device: 24)
+    monkeypatch.setattr(blocks, "BLOCK_SCORES", 4400)
+    monkeypatch.setattr(blocks, "HEAD_SCORES", 1100)
+    # Compiled code sends even the shortest samples through the loop.
+    monkeypatch.setattr(backends, "blocks", SimpleNamespace(**vars(blocks) | {"is_short": lambda *sizes: False}))
+    monkeypatch.setattr(blocks, "block_shape", lambda device: (32, 48))
     return "chunked"

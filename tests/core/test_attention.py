@@ -60,6 +60,13 @@ def test_windows_that_span_many_tiles(backend, window):
     assert_exact(inputs, backend)
 
 
+@pytest.mark.parametrize(("batch", "length", "count"), [(40, 150, None), (2, 500, None), (1, 2300, 600), (2, 2300, 20)])
+@pytest.mark.parametrize("masked", [False, True])
+def test_each_way_of_cutting_blocks_at_its_real_size(batch, length, count, masked):
+    inputs = make_inputs(batch, 3, length, count=count, seconds=length / 50)
+    assert_exact(inputs | {"mask": torch.rand(batch, length) < 0.95 if masked else None}, "chunked")
+
+
 def test_an_empty_batch(backend):
     assert_exact(make_inputs(batch=0), backend)
 

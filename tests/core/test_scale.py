@@ -42,7 +42,7 @@ def training_peak(backend, seconds):
 
 
 def test_training_memory_at_most_doubles_when_length_doubles(monkeypatch):
-    monkeypatch.setattr("mmfuse.backends.blocks.chunk_rows", lambda device: 256)
+    monkeypatch.setattr("mmfuse.backends.blocks.block_shape", lambda device: (512, 2048))
     assert training_peak("chunked", 48) <= 2 * training_peak("chunked", 24)
     assert training_peak("reference", 8) > 3 * training_peak("reference", 4)
 
@@ -58,7 +58,7 @@ def python(code):
 
 @pytest.mark.skipif(sys.platform != "linux", reason="reads the process's peak memory from /proc")
 def test_ten_minutes_pass_through_four_layers_in_under_3_gb():
-    # Steep slopes keep this quick. Flat ones add two blocks of 256 rows; the test above bounds those.
+    # Steep slopes keep this quick. Memory does not depend on them, as blocks have a fixed size.
     status = python("""
 import torch
 from mmfuse import JointFusion, Stream

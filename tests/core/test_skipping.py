@@ -69,8 +69,8 @@ def test_nan_in_a_present_key_is_not_skipped_over(backend):
 def test_far_keys_are_never_read(backend, limit, monkeypatch):
     if backend == "triton":
         pytest.importorskip("triton")
-    monkeypatch.setattr("mmfuse.backends.blocks.BLOCK_SCORES", 0)
-    monkeypatch.setattr("mmfuse.backends.blocks.chunk_rows", lambda device: 128)
+    monkeypatch.setattr("mmfuse.backends.blocks.HEAD_SCORES", 0)
+    monkeypatch.setattr("mmfuse.backends.blocks.block_shape", lambda device: (64, 128))
     # A weight of zero times NaN would be NaN, so a clean row has not touched this value. An absent giant sets no bound.
     inputs = spread(mask=torch.arange(LENGTH)[None] != 400, **limit)
     inputs["v"][0, 0, -1], inputs["k"][0, 0, 400] = math.nan, 1e9

@@ -59,7 +59,7 @@ def test_the_compiled_op_learns_slopes_and_still_notices_a_lost_clock():
 def test_operators_pass_opcheck(backend, monkeypatch):
     if backend == "triton":
         pytest.importorskip("triton")
-    monkeypatch.setattr("mmfuse.backends.blocks.BLOCK_SCORES", 0)
+    monkeypatch.setattr("mmfuse.backends.blocks.HEAD_SCORES", 0)
     calls = []
 
     class Recorder(TorchDispatchMode):
