@@ -16,7 +16,7 @@ def collate(samples: Sequence[Any]) -> Any:
 
     Samples may be dicts, tuples or lists, nested at will:
 
-    - Streams, each with a batch of 1, are padded and masked. One that a sample lacks, or gives as None, is absent there.
+    - Streams, each with a batch of 1, are padded and masked. Where a sample lacks one or has None, it is absent.
     - In a dict with ``"query_times"``, ``[Q]``, those are padded and a ``"query_mask"`` is added. Other tensors of
       that dict with one row for each query, such as labels, are padded with zeros.
     - Anything else is stacked by torch's ``default_collate``.
@@ -57,7 +57,9 @@ def _collate(values: Sequence[Any], path: str) -> Any:
 
 
 def _mapping(samples: Sequence[Mapping[Any, Any]], path: str) -> dict[Any, Any]:
-    columns = {key: [sample.get(key) for sample in samples] for sample in samples for key in sample}
+    columns: dict[Any, list[Any]] = {
+        key: [sample.get(key) for sample in samples] for sample in samples for key in sample
+    }
     batch = {}
     if "query_times" in columns:
         times = columns.pop("query_times")

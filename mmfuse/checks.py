@@ -10,6 +10,10 @@ from torch import Tensor
 HALF = (torch.float16, torch.bfloat16)
 
 
+def is_number(value: object) -> bool:
+    return isinstance(value, Real)
+
+
 def check_tensor(name: str, value: object, axes: str) -> None:
     """Require a floating-point tensor with one dimension for each of ``axes``, such as ``"[B, L, C]"``."""
     if not isinstance(value, Tensor):
@@ -45,24 +49,24 @@ def check_mask(name: str, mask: Tensor | None, batch: int, length: int, device: 
 
 
 def check_positive(name: str, value: float) -> None:
-    if not isinstance(value, Real) or not 0 < value < math.inf:
+    if not is_number(value) or not 0 < value < math.inf:
         raise ValueError(f"{name} must be a finite number above 0, got {value!r}")
 
 
-def check_count(name: str, value: int) -> None:
-    if not isinstance(value, Integral) or value < 1:
+def check_count(name: str, value: object) -> None:
+    if not isinstance(value, Integral) or int(value) < 1:
         raise ValueError(f"{name} must be a whole number above 0, got {value!r}")
 
 
 def check_fraction(name: str, value: float) -> None:
-    if not isinstance(value, Real) or not 0 <= value <= 1:
+    if not is_number(value) or not 0 <= value <= 1:
         raise ValueError(f"{name} must be a number from 0 to 1, got {value!r}")
 
 
 def check_window(window: tuple[float, float] | None) -> None:
     if window is None:
         return
-    pair = isinstance(window, tuple | list) and len(window) == 2 and all(isinstance(side, Real) for side in window)
+    pair = isinstance(window, tuple | list) and len(window) == 2 and all(is_number(side) for side in window)
     if not pair or not -window[0] <= window[1]:
         raise ValueError(
             f"window must be two numbers (past, future) with -past <= future, such as (2.0, 0) or (math.inf, 0), "

@@ -3,13 +3,13 @@
 import math
 import warnings
 from collections.abc import Mapping
-from numbers import Real
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
 from mmfuse.backends import Attend
+from mmfuse.checks import is_number
 from mmfuse.clock import Rounding, Stamps, align, clock_device
 from mmfuse.fusion import JointFusion
 from mmfuse.stream import Stream, given_streams
@@ -52,7 +52,7 @@ class LiveFusion:
     def __init__(self, fusion: JointFusion, *, max_delay: float) -> None:
         if fusion.window is None or fusion.window[1] != 0 or fusion.window[0] == math.inf:
             raise ValueError(f"live fusion needs a module with window=(past, 0) and a finite past, got {fusion.window}")
-        if not isinstance(max_delay, Real) or not max_delay >= 0:
+        if not is_number(max_delay) or not max_delay >= 0:
             raise ValueError(f"max_delay must be a number from 0 up, got {max_delay!r}")
         self.fusion, self.max_delay, self._past = fusion, max_delay, fusion.window[0]
         # Times are kept on the CPU, in float64 from the first one seen.
@@ -91,9 +91,10 @@ class LiveFusion:
         if fusion._check_inputs(given, asked, None) != 1:
             raise ValueError("live fusion takes a batch of 1; use one LiveFusion for each recording")
         fusion._check_names(reached, "reached")
-        told = {**reached, None: -math.inf if now is None else now}
+        told: dict[str | None, float] = {None: -math.inf if now is None else now}
+        told.update(reached.items())
         for name, time in told.items():
-            if not isinstance(time, Real) or math.isnan(time):
+            if not is_number(time) or math.isnan(time):
                 raise ValueError(f"{'now' if name is None else f'reached[{name!r}]'} must be a time, got {time!r}")
         stamps = [stream._stamps(f'stream "{name}"') for name, stream in given.items()]
         stamps = [_present(part) for part in (*stamps, Stamps("query_times", asked, None, asked.dtype))]

@@ -2,14 +2,13 @@
 
 import math
 from collections.abc import Callable, Iterable, Mapping
-from numbers import Real
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from mmfuse.checks import HALF, check_device, check_mask, check_positive, check_shape, check_tensor
+from mmfuse.checks import HALF, check_device, check_mask, check_positive, check_shape, check_tensor, is_number
 from mmfuse.clock import Stamps, check_times, clock_device
 
 
@@ -70,7 +69,7 @@ class Stream:
         return Stream(self.features, self._times, rate=self.rate, start=self.start, mask=mask)
 
     def to(self, *args: Any, **kwargs: Any) -> "Stream":
-        """Move the stream as ``Tensor.to`` moves its features. A dtype applies to the features alone, never to times."""
+        """Move the stream as ``Tensor.to`` moves its features. A dtype applies to features, never to times."""
         features = self.features.to(*args, **kwargs)
         non_blocking = kwargs.get("non_blocking", False)
 
@@ -111,7 +110,7 @@ class Stream:
             check_device(f"start of {name}", self.start, device, clock_device(device))
             if self.start.dtype in HALF:
                 raise ValueError(f"start of {name} is {self.start.dtype}, too coarse for a time; pass float64")
-        elif not isinstance(self.start, Real) or not -math.inf < self.start < math.inf:
+        elif not is_number(self.start) or not -math.inf < self.start < math.inf:
             raise ValueError(f"start of {name} must be a finite number or a tensor [B], got {self.start!r}")
 
     def _stamps(self, name: str) -> Stamps:
@@ -123,7 +122,7 @@ class Stream:
 def _flatten(stream: Stream) -> tuple[list[tuple[Any, Any]], list[Any]]:
     """The leaves are the tensors that the stream has; a rate and a plain start belong to the structure."""
     fields = {"features": stream.features, "_times": stream._times, "start": stream.start, "mask": stream.mask}
-    start = stream.start if isinstance(stream.start, Real) else None
+    start = stream.start if is_number(stream.start) else None
     leaves = {name: value for name, value in fields.items() if value is not None and value is not start}
     return [(pytree.GetAttrKey(name), leaf) for name, leaf in leaves.items()], [list(leaves), stream.rate, start]
 

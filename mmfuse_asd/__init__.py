@@ -7,14 +7,16 @@ from typing import TYPE_CHECKING, Any
 _NEEDED = ("ai_edge_litert", "av", "cv2", "rich", "safetensors", "scenedetect", "typer")
 if _missing := [name for name in _NEEDED if find_spec(name) is None]:
     raise ModuleNotFoundError(
-        f"mmfuse_asd needs the [asd] extra ({', '.join(_missing)} not found): pip install 'mmfuse[asd]'"
+        f"mmfuse_asd needs the [asd] extra ({', '.join(_missing)} not found): "
+        "run pip install '.[asd]' in a clone of mmfuse"
     )
 
 if TYPE_CHECKING:
     from mmfuse_asd.detector import SpeakerDetector
     from mmfuse_asd.errors import InputError
     from mmfuse_asd.model import ROAMASD
-    from mmfuse_asd.results import Result, Track
+    from mmfuse_asd.results import Result
+    from mmfuse_asd.turns import Track
 
 __all__ = ["ROAMASD", "InputError", "Result", "SpeakerDetector", "Track"]
 
@@ -24,7 +26,7 @@ _MODULES = {
     "ROAMASD": "model",
     "Result": "results",
     "SpeakerDetector": "detector",
-    "Track": "results",
+    "Track": "turns",
 }
 
 

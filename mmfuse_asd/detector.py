@@ -12,8 +12,9 @@ import torch
 from mmfuse_asd.clips import Clip
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.model import ROAMASD
-from mmfuse_asd.results import Progress, Result, Track
+from mmfuse_asd.results import Progress, Result
 from mmfuse_asd.scoring import StreamScorer
+from mmfuse_asd.turns import Track
 from mmfuse_asd.video import FaceReader
 from mmfuse_asd.video.background import run_ahead
 from mmfuse_asd.video.tracking import Boxes

@@ -1,6 +1,7 @@
-"""Writing files and folders so that they appear whole or not at all."""
+"""Writing safely: files and folders that appear whole or not at all, and text that stays text."""
 
 import os
+import re
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -29,3 +30,8 @@ def atomic(path: str | os.PathLike[str]) -> Iterator[Path]:
         if old.exists() and not target.exists():
             old.rename(target)
         shutil.rmtree(scratch, ignore_errors=True)
+
+
+def spreadsheet_safe(text: str) -> str:
+    """Keep a spreadsheet from running text as a formula. Many of AVA's ids start with a harmless minus."""
+    return f"'{text}" if re.match(r"\s*[=+@-]", text) and not re.fullmatch(r"-[\w:.-]*", text) else text

@@ -17,13 +17,10 @@ from unicodedata import normalize
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.files import atomic
 from mmfuse_asd.results import Progress, Result
+from mmfuse_asd.video.container import VIDEO_SUFFIXES
 
 RECEIPTS = ".mmfuse-asd"
 FORMAT = 1
-VIDEO_SUFFIXES = (
-    *(".3g2", ".3gp", ".asf", ".avi", ".dv", ".f4v", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg"),
-    *(".mpg", ".mts", ".mxf", ".ogv", ".qt", ".rm", ".rmvb", ".ts", ".vob", ".webm", ".wmv", ".y4m"),
-)
 
 
 def find_videos(paths: Iterable[Path]) -> list[Path]:

@@ -1,6 +1,7 @@
 """The video again, with a green box on each speaking face and a red one on the others."""
 
 from collections import deque
+from collections.abc import Callable, Sequence
 from contextlib import closing
 from fractions import Fraction
 from pathlib import Path
@@ -9,7 +10,7 @@ import av
 import cv2
 import numpy as np
 
-from mmfuse_asd.results import THRESHOLD, Progress, Result
+from mmfuse_asd.turns import THRESHOLD, Track
 from mmfuse_asd.video.audio import Audio
 from mmfuse_asd.video.background import run_ahead
 from mmfuse_asd.video.frames import Video
@@ -22,10 +23,10 @@ TICK = Fraction(1, 90_000)
 ROUNDING = 0.006
 
 
-def write_overlay(result: Result, source: Path, path: Path, progress: Progress | None) -> None:
+def write_overlay(tracks: Sequence[Track], source: Path, path: Path, progress: Callable[[float], object]) -> None:
     """Write H.264 on the source's own timestamps, with the sound in mono AAC."""
     video = Video(source)
-    waiting = deque(sorted(((track, track.ends) for track in result.tracks), key=lambda item: item[0].times[0]))
+    waiting = deque(sorted(((track, track.ends) for track in tracks), key=lambda item: item[0].times[0]))
     shown = []
     with (
         av.open(f"file:{path}", "w", format="mp4", options={"movflags": "faststart"}) as output,
@@ -67,8 +68,7 @@ def write_overlay(result: Result, source: Path, path: Path, progress: Progress |
             frame.pts, frame.time_base = round(picture.time / TICK), TICK
             output.mux(stream.encode(frame))
             add_sound(picture.time)
-            if progress:
-                progress(picture.time, result.duration)
+            progress(picture.time)
         add_sound(max(video.end, video.stated_duration or 0))
         output.mux(stream.encode())
         if sound:

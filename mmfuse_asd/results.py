@@ -12,61 +12,16 @@ from urllib.parse import quote
 
 import numpy as np
 
-from mmfuse_asd.clips import frame_length
 from mmfuse_asd.errors import InputError
-from mmfuse_asd.files import atomic
+from mmfuse_asd.files import atomic, spreadsheet_safe
+from mmfuse_asd.turns import Track, join_turns
 
 FORMAT = 1
 FORMATS = ("json", "csv", "rttm", "mp4", "png")
-THRESHOLD = 0.5
-# Frames further apart than this have a hole between them, in which the face is neither shown nor speaking.
-HOLE = 1.0001
 # The summary joins turns across shorter pauses, and lists only so many turns and tracks.
 SUMMARY_PAUSE, SUMMARY_TURNS, SUMMARY_TRACKS = 0.5, 5, 10
 
 Progress = Callable[[float, float | None], object]
-
-
-@dataclass(eq=False)
-class Track:
-    """One face within one shot, or one given ``entity_id``.
-
-    Attributes:
-        id: ``"0"``, ``"1"`` and so on in order of appearance, or the given ``entity_id``.
-        times: ``[N]`` seconds from the start of the file.
-        boxes: ``[N, 4]``: x1, y1, x2, y2 as fractions of the upright picture.
-        speaking: ``[N]`` probabilities.
-    """
-
-    id: str
-    times: np.ndarray
-    boxes: np.ndarray
-    speaking: np.ndarray
-
-    @property
-    def ends(self) -> np.ndarray:
-        """``[N]``: when each frame gives way to the next."""
-        steps = np.diff(self.times, append=np.inf)
-        usual = frame_length(self.times)
-        return (self.times + np.where(steps > HOLE, usual if usual <= HOLE else 0.04, steps)).round(6)
-
-    @property
-    def turns(self) -> list[tuple[float, float]]:
-        """The start and end of each run of frames with a probability of at least 0.5."""
-        speaking = self.speaking >= THRESHOLD
-        return _joined(list(zip(self.times[speaking].tolist(), self.ends[speaking].tolist(), strict=True)), 1e-5)
-
-    @property
-    def speaking_time(self) -> float:
-        """The length of all turns in seconds."""
-        return sum(end - start for start, end in self.turns)
-
-    def __eq__(self, other: object) -> bool:
-        return isinstance(other, Track) and self.to_dict() == other.to_dict()
-
-    def to_dict(self) -> dict[str, Any]:
-        arrays = {name: getattr(self, name).tolist() for name in ("times", "boxes", "speaking")}
-        return {"id": self.id, **arrays, "turns": [list(turn) for turn in self.turns]}
 
 
 @dataclass(repr=False)
@@ -103,7 +58,7 @@ class Result:
         lines = [f"{self.video}: {self.duration:.1f} s, {faces}"]
         longest = self.longest_speakers(SUMMARY_TRACKS)
         for track in longest:
-            turns = [f"{start:.1f}-{end:.1f}" for start, end in _joined(track.turns, SUMMARY_PAUSE)]
+            turns = [f"{start:.1f}-{end:.1f}" for start, end in join_turns(track.turns, SUMMARY_PAUSE)]
             listed = ", ".join(turns[:SUMMARY_TURNS]) + (", ..." if len(turns) > SUMMARY_TURNS else "")
             speech = f"speaks for {track.speaking_time:.1f} s: {listed}" if turns else "does not speak"
             lines.append(f"  track {track.id} (seen {track.times[0]:.1f}-{track.ends[-1]:.1f} s) {speech}")
@@ -193,12 +148,15 @@ class Result:
     def _write_mp4(self, path: Path, progress: Progress | None) -> None:
         from mmfuse_asd.overlay import write_overlay
 
-        write_overlay(self, self._video_file(), path, progress)
+        write_overlay(self.tracks, self._video_file(), path, lambda time: progress and progress(time, self.duration))
 
     def _write_png(self, path: Path) -> None:
-        from mmfuse_asd.timeline import write_timeline
+        from mmfuse_asd.timeline import MAX_ROWS, write_timeline
 
-        write_timeline(self, self._video_file(), path)
+        tracks, title = self.longest_speakers(MAX_ROWS), self.video.encode(errors="replace").decode()
+        if len(tracks) < len(self.tracks):
+            title += f" (the {len(tracks)} of {len(self.tracks)} tracks that speak longest)"
+        write_timeline(tracks, title, self.duration, self._video_file(), path)
 
     def _video_file(self) -> Path:
         if self.source is None or not self.source.is_file():
@@ -213,17 +171,3 @@ def _track(record: dict[str, Any]) -> Track:
     if not all(np.isfinite(values).all() for values in (times, boxes, speaking)) or (np.diff(times) <= 0).any():
         raise ValueError(f"track {record['id']} needs finite numbers and rising times")
     return Track(str(record["id"]), times, boxes, speaking)
-
-
-def _joined(spans: list[tuple[float, float]], pause: float) -> list[tuple[float, float]]:
-    joined: list[tuple[float, float]] = []
-    for start, end in spans:
-        if joined and start - joined[-1][1] < pause:
-            start = joined.pop()[0]
-        joined.append((start, end))
-    return joined
-
-
-def spreadsheet_safe(text: str) -> str:
-    """Keep a spreadsheet from running text as a formula. Many of AVA's ids start with a harmless minus."""
-    return f"'{text}" if re.match(r"\s*[=+@-]", text) and not re.fullmatch(r"-[\w:.-]*", text) else text

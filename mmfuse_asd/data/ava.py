@@ -8,8 +8,7 @@ import pandas as pd
 from mmfuse_asd.data.store import UNLABELLED
 from mmfuse_asd.data.table import Table, files_in, plain_name
 from mmfuse_asd.errors import InputError
-from mmfuse_asd.files import atomic
-from mmfuse_asd.results import spreadsheet_safe
+from mmfuse_asd.files import atomic, spreadsheet_safe
 
 BOX = ["entity_box_x1", "entity_box_y1", "entity_box_x2", "entity_box_y2"]
 COLUMNS = ["video_id", "frame_timestamp", *BOX, "label", "entity_id"]

@@ -10,6 +10,10 @@ from av.container import InputContainer
 
 from mmfuse_asd.errors import InputError
 
+VIDEO_SUFFIXES = (
+    *(".3g2", ".3gp", ".asf", ".avi", ".dv", ".f4v", ".flv", ".m2ts", ".m4v", ".mkv", ".mov", ".mp4", ".mpeg"),
+    *(".mpg", ".mts", ".mxf", ".ogv", ".qt", ".rm", ".rmvb", ".ts", ".vob", ".webm", ".wmv", ".y4m"),
+)
 # A clock that runs back by more than this was restarted, as where recordings are joined end to end.
 RESTART = 0.5
 

@@ -198,4 +198,4 @@ def test_help_and_video_load_nothing_heavy():
 
 
 def test_without_the_extra_the_import_says_what_to_install():
-    assert "pip install 'mmfuse[asd]'" in python("import sys; sys.modules['av'] = None; import mmfuse_asd").stderr
+    assert "pip install '.[asd]'" in python("import sys; sys.modules['av'] = None; import mmfuse_asd").stderr

@@ -13,7 +13,7 @@ class Tiles(NamedTuple):
     columns: int
     warps: int
     stages: int
-    registers: int | None = None  # a cap that lets more programs share a multiprocessor
+    registers: int | None = None  # for each thread; fewer let more programs share a multiprocessor
 
 
 class Tiling(NamedTuple):
@@ -22,16 +22,25 @@ class Tiling(NamedTuple):
     keys: Tiles  # the gradients of k and v
 
 
-# By bytes per element and padded head dim.
-_COMPACT = {
-    (2, 32): Tiling(Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
-    (2, 64): Tiling(Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
-    (2, 128): Tiling(Tiles(128, 32, 8, 3), Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2)),
-    (4, 32): Tiling(Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2)),
-    (4, 64): Tiling(Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2), Tiles(64, 32, 4, 2)),
-    (4, 128): Tiling(Tiles(32, 32, 4, 2), Tiles(32, 16, 4, 2), Tiles(32, 16, 4, 2)),
+# By bytes per element and padded head dim: the largest tiles that spill no registers under Triton 3.6 and 3.9.
+# They come from compiled code alone and have not been timed. Check changes with benchmarks/compile_kernels.py.
+_HOPPER = {
+    (2, 32): Tiling(Tiles(128, 64, 8, 3, 128), Tiles(64, 64, 4, 3, 168), Tiles(64, 64, 4, 3)),
+    (2, 64): Tiling(Tiles(128, 64, 8, 3, 128), Tiles(64, 64, 4, 3, 168), Tiles(64, 64, 4, 3)),
+    (2, 128): Tiling(Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 8, 3)),
+    (4, 32): Tiling(Tiles(128, 32, 8, 3), Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 3)),
+    (4, 64): Tiling(Tiles(128, 32, 8, 2), Tiles(64, 32, 4, 2), Tiles(16, 32, 4, 2)),
+    (4, 128): Tiling(Tiles(32, 32, 8, 2), Tiles(16, 32, 4, 2), Tiles(16, 32, 8, 2)),
 }
-_HOPPER = _COMPACT
+# For every other card. These fit the smallest shared memory, 99 KB.
+_COMPACT = {
+    (2, 32): Tiling(Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3, 255)),
+    (2, 64): Tiling(Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
+    (2, 128): Tiling(Tiles(128, 32, 8, 3), Tiles(64, 32, 4, 3), Tiles(64, 32, 8, 3)),
+    (4, 32): Tiling(Tiles(64, 32, 4, 3), Tiles(64, 16, 4, 3), Tiles(64, 16, 4, 3)),
+    (4, 64): Tiling(Tiles(64, 16, 4, 2), Tiles(32, 32, 4, 2), Tiles(32, 32, 8, 2)),
+    (4, 128): Tiling(Tiles(16, 32, 4, 2), Tiles(16, 16, 4, 2), Tiles(16, 16, 4, 2)),
+}
 
 
 def padded_dim(head_dim: int) -> int:

@@ -1,0 +1,64 @@
+"""A face's speaking probabilities, and the turns that they make."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+
+from mmfuse_asd.clips import frame_length
+
+THRESHOLD = 0.5
+# Frames further apart than this have a hole between them, in which the face is neither shown nor speaking.
+HOLE = 1.0001
+
+
+@dataclass(eq=False)
+class Track:
+    """One face within one shot, or one given ``entity_id``.
+
+    Attributes:
+        id: ``"0"``, ``"1"`` and so on in order of appearance, or the given ``entity_id``.
+        times: ``[N]`` seconds from the start of the file.
+        boxes: ``[N, 4]``: x1, y1, x2, y2 as fractions of the upright picture.
+        speaking: ``[N]`` probabilities.
+    """
+
+    id: str
+    times: np.ndarray
+    boxes: np.ndarray
+    speaking: np.ndarray
+
+    @property
+    def ends(self) -> np.ndarray:
+        """``[N]``: when each frame gives way to the next."""
+        steps = np.diff(self.times, append=np.inf)
+        usual = frame_length(self.times)
+        return (self.times + np.where(steps > HOLE, usual if usual <= HOLE else 0.04, steps)).round(6)
+
+    @property
+    def turns(self) -> list[tuple[float, float]]:
+        """The start and end of each run of frames with a probability of at least 0.5."""
+        speaking = self.speaking >= THRESHOLD
+        return join_turns(list(zip(self.times[speaking].tolist(), self.ends[speaking].tolist(), strict=True)), 1e-5)
+
+    @property
+    def speaking_time(self) -> float:
+        """The length of all turns in seconds."""
+        return sum(end - start for start, end in self.turns)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, Track) and self.to_dict() == other.to_dict()
+
+    def to_dict(self) -> dict[str, Any]:
+        arrays = {name: getattr(self, name).tolist() for name in ("times", "boxes", "speaking")}
+        return {"id": self.id, **arrays, "turns": [list(turn) for turn in self.turns]}
+
+
+def join_turns(spans: list[tuple[float, float]], pause: float) -> list[tuple[float, float]]:
+    """Join turns, in time order, that lie less than ``pause`` apart."""
+    joined: list[tuple[float, float]] = []
+    for start, end in spans:
+        if joined and start - joined[-1][1] < pause:
+            start = joined.pop()[0]
+        joined.append((start, end))
+    return joined
