@@ -3,7 +3,8 @@
     python -m benchmarks.compile_kernels [--cards 80 86 90] [--dtypes bfloat16] [--dims 64]
 
 The real launch code runs on CPU tensors, with each launch turned into a compilation. Exits with an error if a kernel
-spills registers, outgrows the card's shared memory, fails to prefetch half-precision tiles, or is compiled again for a new shape.
+spills registers, outgrows the card's shared memory, fails to prefetch half-precision tiles,
+or is compiled again for a new shape.
 """
 
 import argparse

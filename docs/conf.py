@@ -1,0 +1,20 @@
+import subprocess
+import sys
+from pathlib import Path
+
+project = "mmfuse"
+copyright = "The mmfuse authors"
+extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.doctest", "sphinx.ext.napoleon"]
+exclude_patterns = ["_build", "_commands.md", "speed"]
+html_theme = "furo"
+html_title = "mmfuse"
+myst_enable_extensions = ["dollarmath"]
+myst_heading_anchors = 3
+autodoc_member_order = "bysource"
+autodoc_typehints = "description"
+autodoc_typehints_description_target = "documented_params"
+doctest_global_setup = "import torch\nfrom mmfuse import *\ntorch.manual_seed(0)"
+
+# The command line's page is its own help.
+_command = ["-m", "typer", "mmfuse_asd.cli", "utils", "docs", "--name", "mmfuse-asd", "--title", "Command line"]
+subprocess.run([sys.executable, *_command, "--output", Path(__file__).parent / "_commands.md"], check=True)
