@@ -32,7 +32,8 @@ class Rounding(NamedTuple):
         """Return ``times + by``, and beyond that towards ``side`` by as much as two timestamps may be off."""
         # The cap keeps an endless shift from turning an absent token's infinite time into NaN.
         by, slack = max(-1e30, min(float(by), 1e30)), 2 * side * self.eps
-        return times * (1 + slack) + (by + slack * (abs(self.origin) + abs(by)))
+        origin = self.origin.abs() if isinstance(self.origin, Tensor) else abs(self.origin)
+        return times * (1 + slack) + (by + slack * (origin + abs(by)))
 
 
 def clock_device(device: torch.device) -> torch.device:

@@ -49,6 +49,7 @@ class Stream:
         """The tokens' times, ``[B, L]`` or ``[L]``."""
         if self._times is not None:
             return self._times
+        assert self.rate is not None
         device = clock_device(self.features.device)
         offsets = torch.arange(self.features.shape[1], dtype=torch.float64, device=device) / self.rate
         if isinstance(self.start, Tensor):

@@ -38,7 +38,7 @@ def write_timeline(tracks: Sequence[Track], title: str, duration: float, source:
     figure.savefig(path, format="png", dpi=DPI)
 
 
-def _thumbnails(tracks: list[Track], source: Path) -> list[np.ndarray]:
+def _thumbnails(tracks: Sequence[Track], source: Path) -> list[np.ndarray]:
     """Return each face from up to a second into its track, when it has usually come into full view."""
     rows = [min(len(track.times) // 2, int(np.searchsorted(track.times, track.times[0] + 1))) for track in tracks]
     waiting = sorted(range(len(tracks)), key=lambda index: -tracks[index].times[rows[index]])

@@ -19,7 +19,7 @@ def prepare(
     ``fused`` for a batch whose scores outgrow a CPU's cache, where SDPA is the faster way.
     """
     device = slopes.device
-    distance = (queries.times[:, :, None] - keys.times[:, None]).to(slopes.dtype).abs().to(device)
+    distance = (queries.times[:, :, None] - keys.times[:, None]).to(slopes.dtype).abs_().to(device)
     alive = blocked = None
     if queries.masked or keys.masked or window is not None:
         seen = queries.present[:, :, None] & keys.present[:, None]

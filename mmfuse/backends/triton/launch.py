@@ -14,6 +14,9 @@ from mmfuse.backends.triton.tokens import pack
 from mmfuse.timeline import skip_margin
 
 
+Pair = tuple[Tensor, Tensor]
+
+
 class Side(NamedTuple):
     """The timeline of the queries or of the keys."""
 
@@ -62,21 +65,22 @@ def backward(
         return token_major(q).zero_(), token_major(k).zero_(), token_major(v).zero_(), slopes.new_zeros(slopes.shape)
     q, k, v, grad = _aligned(q), _aligned(k), _aligned(v), _aligned(grad)
     tiling, delta = choose_tiling(q), torch.empty_like(lse)
-    shared = (slopes.contiguous(), out, lse, bands, delta)
-    with torch.cuda.device_of(q):
-        # Packing again costs one pass over memory, and spares keeping two more tensors for each layer.
-        dq, columns = token_major(q), _pack(k, v, keys, tiling.queries)
-        parts = lse.new_empty(*lse.shape[:2], lse.shape[2] // tiling.queries.rows) if learn_slopes else None
-        arguments = (*columns, near, spans, *shared, dq, None, parts, scale)
-        flags = {"BAND_ROWS": tiling.forward.rows, "KEYS": False, "SLOPES": learn_slopes}
-        _start(differentiate, tiling.queries, (q, grad), queries, keys, arguments, **flags)
-        del columns, arguments
 
+    def run(tiles: Tiles, own: Pair, other: Pair, rows: Side, columns: Side, ranges: tuple, results: tuple) -> None:
+        # Packing k and v again costs one pass over memory, and spares keeping two more tensors for each layer.
+        packed = _pack(*other, columns, tiles)
+        arguments = (*packed, *ranges, slopes.contiguous(), out, lse, bands, delta, *results, scale)
+        flags = {"BAND_ROWS": tiling.forward.rows, "KEYS": results[1] is not None, "SLOPES": results[2] is not None}
+        _start(differentiate, tiles, own, rows, columns, arguments, **flags)
+
+    with torch.cuda.device_of(q):
+        dq = token_major(q)
+        parts = lse.new_empty(*lse.shape[:2], lse.shape[2] // tiling.queries.rows) if learn_slopes else None
+        run(tiling.queries, (q, grad), (k, v), queries, keys, (near, spans), (dq, None, parts))
         near = None if near is None else torch.searchsorted(queries.times, keys.times)
         spans = None if spans is None else _transposed(spans, k.shape[2])
-        dk, dv, columns = token_major(k), token_major(v), _pack(q, grad, queries, tiling.keys)
-        arguments = (*columns, near, spans, *shared, dk, dv, None, scale)
-        _start(differentiate, tiling.keys, (k, v), keys, queries, arguments, **flags | {"KEYS": True, "SLOPES": False})
+        dk, dv = token_major(k), token_major(v)
+        run(tiling.keys, (k, v), (q, grad), keys, queries, (near, spans), (dk, dv, None))
     return dq, dk, dv, slopes.new_zeros(slopes.shape) if parts is None else parts.sum((0, 2))
 
 
