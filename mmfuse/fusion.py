@@ -124,6 +124,7 @@ class JointFusion(nn.Module):
             self.log_slopes = nn.Parameter(
                 (self._slopes * time_unit).log().to(self.query.device, wide(self.query.dtype))
             )
+        self._place_constants()
 
     @property
     def slopes(self) -> Tensor:
@@ -253,11 +254,14 @@ class JointFusion(nn.Module):
             return tensor.to(moved.device) if is_slope and moved.dtype in HALF else moved
 
         super()._apply(guarded, recurse)
+        self._place_constants()
+        return self
+
+    def _place_constants(self) -> None:
         if not self.query.is_meta:
             device = clock_device(self.query.device)
             self._slopes = self._slopes.to(device)
             self.frequencies = None if self.frequencies is None else self.frequencies.to(device)
-        return self
 
 
 def _key(name: str) -> str:

@@ -45,7 +45,11 @@ SUITES = {
     | {"ragged x 8": Case(15, 8, ragged=True)},
     "cpu-long": {f"{seconds} s": Case(seconds, heads=1) for seconds in (600, 1200, 2400)},
     "cpu-untuned": {name: Case(7, 3, **change) for name, change in _UNTUNED.items()}
-    | {"bf16": Case(7, 3, dtype=torch.bfloat16), "2 s x 32": Case(2, 32)},
+    | {
+        "bf16": Case(7, 3, dtype=torch.bfloat16),
+        "2 s x 32": Case(2, 32),
+        "ragged, to 3 s x 16": Case(3, 16, ragged=True),
+    },
     "tiny": {"1 s": Case(1, 2, 2, 16), "ragged": Case(2, 3, 2, 16, ragged=True, learn_slopes=True)},
 }
 
@@ -89,5 +93,5 @@ def make_batch(case: Case, dtype: torch.dtype, device: torch.device, seed: int) 
     times = torch.cat([*(stream.times for stream in streams.values()), query_times], 1)
     mask = torch.cat([*(stream.mask for stream in streams.values()), query_mask], 1) if case.ragged else None
     shape = (case.batch, case.heads, times.shape[1], case.dim)
-    qkv = tuple(torch.randn(shape, dtype=dtype, device=device, requires_grad=True) for _ in range(3))
+    qkv = tuple(torch.randn(shape, dtype=dtype, device=device) for _ in range(3))
     return Batch(streams, query_times, query_mask, times, mask, qkv)

@@ -53,6 +53,8 @@ def checker(target: str, case: Case, fusion: JointFusion, batch: Batch):
 def step(function, fusion: JointFusion, batch: Batch, backward: bool) -> tuple[float, float | None]:
     """Return the seconds and, on a GPU, the MiB beyond the inputs that one step takes."""
     cuda = batch.times.is_cuda
+    for x in batch.qkv:
+        x.requires_grad_(backward)
     if cuda:
         torch.cuda.synchronize()
         torch.cuda.reset_peak_memory_stats()

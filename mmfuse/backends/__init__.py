@@ -99,8 +99,8 @@ class Plan:
         self.scale = int(dim) ** -0.5 if scale is None else float(scale)
         self.dense, self.sorts, self.fused = self.backend == "reference", self.backend != "reference", False
         if self.backend == "chunked" and not torch.compiler.is_compiling():  # compiled code must serve every length
-            self.dense = blocks.is_short(queries, keys)
             self.fused = batch * heads * queries * keys > blocks.BLOCK_SCORES
+            self.dense = blocks.is_short(queries, keys) and not (self.fused and masked)
             self.sorts = not self.dense and (masked or window is not None or blocks.may_skip(queries, keys, device))
 
     def timeline(self, times: Tensor, masked: bool) -> Timeline:

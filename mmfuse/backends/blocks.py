@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmfuse.timeline import skip_margin
 
-# Short samples share a block up to this many scores, which stay in a CPU's cache.
+# This many scores stay in a CPU's cache.
 BLOCK_SCORES = 1 << 21
 # From this many scores on, each head of a sample is worth a block of its own.
 HEAD_SCORES = 3 << 16
@@ -111,7 +111,8 @@ def blocks(
     # Absent tokens share a block only with short samples, where any finite time will do for them.
     query_times, key_times = query_times.nan_to_num(posinf=0), key_times.nan_to_num(posinf=0)
     height, width = block_shape(q.device)
-    group = max(1, BLOCK_SCORES // (heads * length * k.shape[2])) if is_short(length, k.shape[2]) else 1
+    # Short samples share a block, but only a few at a time, so that little of it is padding.
+    group = max(1, height * width // 2 // (heads * length * k.shape[2])) if is_short(length, k.shape[2]) else 1
 
     for samples in (slice(start, start + group) for start in range(0, batch, group)):
         clocks = slice(0, 1) if len(key_times) == 1 else samples

@@ -19,23 +19,23 @@ def prepare(
     ``fused`` for a batch whose scores outgrow a CPU's cache, where SDPA is the faster way.
     """
     device = slopes.device
-    distance = (queries.times[:, :, None] - keys.times[:, None]).to(slopes.dtype).abs_().to(device)
+    rows, columns = (side.times.nan_to_num(posinf=0.0) if side.masked else side.times for side in (queries, keys))
+    distance = (rows[:, :, None] - columns[:, None]).to(slopes.dtype).abs_().to(device)
     alive = blocked = None
     if queries.masked or keys.masked or window is not None:
-        seen = queries.present[:, :, None] & keys.present[:, None]
+        seen = keys.present[:, None]
         if window is not None:
-            earliest, latest = window.edges(queries.times)
-            seen = seen & (keys.times[:, None] >= earliest[:, :, None]) & (keys.times[:, None] <= latest[:, :, None])
-        seen = seen.to(device)
-        alive = seen.any(-1, keepdim=True)
+            earliest, latest = window.edges(rows)
+            seen = seen & (columns[:, None] >= earliest[:, :, None]) & (columns[:, None] <= latest[:, :, None])
+        has_key = seen.any(-1, keepdim=True)
         # A row without a key keeps finite scores, and is cleared afterwards: softmax would give it NaN.
-        blocked, distance = torch.where(seen | ~alive, 0.0, -math.inf)[:, None], distance.where(seen, 0)
+        blocked = torch.where(seen | ~has_key, 0.0, -math.inf).to(device, slopes.dtype)[:, None]
+        alive = (has_key & queries.present[:, :, None]).to(device)
 
-    def add_bias(scores: Tensor) -> Tensor:
-        scores.addcmul_(distance[:, None], slopes[:, None, None], value=-1)
-        return scores if blocked is None else scores.add_(blocked)
-
-    bias = add_bias(slopes.new_zeros(len(distance), len(slopes), *distance.shape[1:])) if fused else None
+    distance, factors = distance[:, None], -slopes[:, None, None]
+    bias = None
+    if fused:
+        bias = distance * factors if blocked is None else torch.addcmul(blocked, distance, factors)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
         dtype, q, k = v.dtype, rotate(q, queries.cos, queries.sin), rotate(k, keys.cos, keys.sin)
@@ -44,7 +44,8 @@ def prepare(
             if fused:
                 out = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, scale=scale).to(dtype)
             else:
-                out = (softmax_(add_bias(q * scale @ k.mT)) @ v).to(dtype)
+                scores = (q * scale @ k.mT).addcmul_(distance, factors)
+                out = (softmax_(scores if blocked is None else scores.add_(blocked)) @ v).to(dtype)
         return out if alive is None else out.where(alive[:, None], 0)
 
     return attend

@@ -15,5 +15,5 @@ def backend(request, monkeypatch):
     monkeypatch.setattr(blocks, "HEAD_SCORES", 1100)
     # Compiled code sends even the shortest samples through the loop.
     monkeypatch.setattr(backends, "blocks", SimpleNamespace(**vars(blocks) | {"is_short": lambda *sizes: False}))
-    monkeypatch.setattr(blocks, "block_shape", lambda device: (32, 48))
+    monkeypatch.setattr(blocks, "block_shape", lambda device: (48, 48))
     return "chunked"

@@ -1,6 +1,8 @@
 """What `joint_attention` promises, on every back end."""
 
 import math
+import sys
+from types import SimpleNamespace
 
 import pytest
 import torch
@@ -65,6 +67,22 @@ def test_windows_that_span_many_tiles(backend, window):
 def test_each_way_of_cutting_blocks_at_its_real_size(batch, length, count, masked):
     inputs = make_inputs(batch, 3, length, count=count, seconds=length / 50)
     assert_exact(inputs | {"mask": torch.rand(batch, length) < 0.95 if masked else None}, "chunked")
+
+
+def test_xformers_gets_what_it_requires(monkeypatch):
+    """A stand-in for its CUDA kernel checks the layout, and pads the log-sum-exp as the kernel does."""
+
+    def attend(q, k, v, attn_bias, scale):
+        assert q.shape[-1] % 8 == 0 and all(stride % 8 == 0 for stride in attn_bias.stride()[:3])
+        assert attn_bias.shape == (len(q), q.shape[2], q.shape[1], k.shape[1])
+        scores = torch.einsum("bmhd,bnhd->bhmn", q, k) * scale + attn_bias
+        lse = torch.nn.functional.pad(scores.logsumexp(-1), (0, -q.shape[1] % 32), value=math.inf)
+        return torch.einsum("bhmn,bnhd->bmhd", scores.softmax(-1), v), lse
+
+    stand_in = SimpleNamespace(memory_efficient_attention_forward_requires_grad=attend)
+    monkeypatch.setitem(sys.modules, "xformers.ops", stand_in)
+    monkeypatch.setattr("mmfuse.backends.resolve_backend", lambda backend, **_: backend)
+    assert_exact(make_inputs(length=43, dim=20) | {"mask": torch.rand(2, 43) < 0.8, "window": (1, 0)}, "xformers")
 
 
 def test_an_empty_batch(backend):

@@ -9,7 +9,7 @@ import pytest
 import torch
 from oracle import DEVICE, assert_exact, assert_same, formula, make_inputs, run
 
-from mmfuse import JointFusion, Stream, joint_attention
+from mmfuse import JointFusion, ModalityDropout, Stream, joint_attention
 from mmfuse.backends.triton import tiles
 
 pytest.importorskip("triton")
@@ -76,6 +76,18 @@ def test_a_batch_beyond_the_grids_second_axis():
 def test_tensors_on_another_gpu_than_the_current():
     inputs = {name: x.to("cuda:1") for name, x in make_inputs().items()}
     assert_same({"out": joint_attention(**inputs)}, {"out": formula(**inputs)})
+
+
+def test_the_forward_pass_never_reads_a_value_on_the_host(monkeypatch):
+    # Meta tensors have no values, so anything that would wait for a GPU raises.
+    monkeypatch.setattr("mmfuse.backends.resolve_backend", lambda backend, **_: "triton")
+    monkeypatch.setattr("mmfuse.fusion.compute_dtype", lambda x: x.dtype)
+    dropout = ModalityDropout(0.2, keep_one=True)
+    fusion = JointFusion({"a": 8, "b": 8}, time_unit=0.04, modality_dropout=dropout, learn_slopes=True, window=(2, 1))
+    times, features = torch.rand(2, 300, device="meta").double(), torch.randn(2, 300, 8, device="meta")
+    fused = fusion.to("meta")({"a": Stream(features, rate=50), "b": Stream(features, times, mask=times > 1)}, times)
+    fused.sum().backward()
+    assert all(p.grad.shape == p.shape for p in fusion.parameters())
 
 
 @needs_gpu
