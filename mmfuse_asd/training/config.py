@@ -39,20 +39,22 @@ class Splice(_Section):
         listener: The chance of the role in which the lips rest while a voice is heard.
         unseen: The chance of the role in which the face is hidden while a voice is heard.
         mute: The chance of the role in which the face talks and only noise is heard.
-        crosstalk: The chance of a second voice behind the first.
-        crosstalk_snr: How far behind, in dB.
+        audio_gap: The chance that a stretch of a clip has no sound at all.
+        crosstalk: The chance that more voices are heard while a role lasts.
+        crosstalk_snr: The level of the role's own sound over theirs, in dB.
     """
 
-    seconds: PositiveRange = (1.2, 6.0)
+    seconds: PositiveRange = (0.2, 6.0)
     piece: PositiveRange = (0.5, 2.5)
     speed: PositiveRange = (0.75, 1.35)
     lag: NonNegativeFloat = 0.2
     change: Chance = 0.35
-    listener: Chance = 0.15
-    unseen: Chance = 0.04
-    mute: Chance = 0.04
-    crosstalk: Chance = 0.25
-    crosstalk_snr: Range = (3.0, 20.0)
+    listener: Chance = 0.2
+    unseen: Chance = 0.1
+    mute: Chance = 0.05
+    audio_gap: Chance = 0.1
+    crosstalk: Chance = 0.5
+    crosstalk_snr: Range = (-8.0, 15.0)
 
 
 class Augment(_Section):

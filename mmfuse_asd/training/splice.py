@@ -15,7 +15,9 @@ from mmfuse_asd.training.config import Splice
 
 # A track's own voice counts as another's when it is taken this many seconds away.
 _LEAST_SHIFT = 0.5
-_SHORTEST_REST = 6
+_SHORTEST_REST = 6  # frames
+_CLEAR_VOICE = 6.0  # dB above the others
+_MURMUR = 8  # voices, of which none can be made out
 
 
 class _Track(NamedTuple):
@@ -49,33 +51,47 @@ class Splicer:
         """
         track, settings = self._draw_track(rng), self.settings
         pieces, labels, sounds = [], [], []
-        role, donor, done = "", track, 0
+        role, donor, rivals, snr, done = "", track, [], 0.0, 0
         while done < frames:
             if not role or rng.random() < settings.change:
                 role = str(rng.choice(list(self.roles), p=list(self.roles.values())))
                 role = "speaker" if role in ("swap", "mute") and not heard else role
                 donor = track if rng.random() < 0.5 else self._draw_track(rng)
+                rivals, snr = self._draw_crosstalk(role, rng)
             speed = _log_uniform(settings.speed, rng)
             count = min(
                 round(_log_uniform(settings.piece, rng) * self.rate), int(len(track.clip) / speed), frames - done
             )
             piece, piece_labels, sound = self._piece(track, donor, role, max(count, 1), speed, rng)
+            if rivals:
+                seconds = len(sound) / SAMPLE_RATE
+                voices = [_sound(rival, _draw_start(rival, seconds, rng), seconds, len(sound)) for rival in rivals]
+                sound = mix(sound, np.sum(voices, 0), snr)
             pieces.append(piece)
             labels.append(piece_labels)
             sounds.append(sound)
             done += len(piece)
         audio = np.concatenate(sounds)
-        if rng.random() < settings.crosstalk:
-            other, seconds = self._draw_track(rng), min(frames / self.rate, settings.piece[1])
-            voice = _sound(other, _draw_start(other, seconds, rng), seconds, round(seconds * SAMPLE_RATE))
-            audio = mix(audio, np.resize(voice, len(audio)), rng.uniform(*settings.crosstalk_snr))
-        lag = rng.triangular(-1, 0, 1) * settings.lag
+        lag = rng.uniform(-1, 1) * settings.lag
         audio = np.roll(audio, round(lag * SAMPLE_RATE))
-        clip = replace(Clip.join(pieces), times=np.arange(frames) / self.rate, audio=audio, audio_start=0.0)
+        seen = np.ones(len(audio), bool)
+        if rng.random() < settings.audio_gap:
+            middle, reach = rng.uniform(0, [len(audio), len(audio) / 4])
+            seen = np.abs(np.arange(len(audio)) - middle) > reach
+        times = np.arange(frames) / self.rate
+        clip = replace(Clip.join(pieces), times=times, audio=audio, audio_seen=seen, audio_start=0.0)
         return clip, np.concatenate(labels), round(lag * self.rate) / self.rate
 
     def _draw_track(self, rng: np.random.Generator) -> _Track:
         return self.tracks[np.searchsorted(self.shares, rng.random() * self.shares[-1])]
+
+    def _draw_crosstalk(self, role: str, rng: np.random.Generator) -> tuple[list[_Track], float]:
+        snr = rng.uniform(*self.settings.crosstalk_snr)
+        # When people talk over each other, a talking face is one of them. Only a clear voice can be known as another's.
+        if rng.random() >= self.settings.crosstalk or (role == "swap" and snr < _CLEAR_VOICE):
+            return [], snr
+        voices = _MURMUR if role == "mute" else rng.choice([1, 1, 2, 3 if snr < _CLEAR_VOICE else _MURMUR])
+        return [self._draw_track(rng) for _ in range(voices)], snr
 
     def _piece(
         self, track: _Track, donor: _Track, role: str, count: int, speed: float, rng: np.random.Generator

@@ -11,9 +11,16 @@ augment:
   noise_chance: 0.4
   noise_snr: [5, 25]
   visual: false
-  splice: {seconds: [1.2, 2.4], piece: [1.0, 2.5], listener: 0, unseen: 0, mute: 0,
-    crosstalk: 0.4, crosstalk_snr: [-2, 15]}
-steps: 4000
+  splice:
+    seconds: [1.2, 2.4]
+    piece: [1.0, 2.5]
+    listener: 0
+    unseen: 0
+    mute: 0
+    audio_gap: 0
+    crosstalk: 0.4
+    crosstalk_snr: [-2, 15]
+steps: 8000
 batch_frames: 1024
 batch_clips: 50
 learning_rate: 6e-3
@@ -23,5 +30,5 @@ final_learning_rate: 1e-5
 precision: 32-true
 accelerator: cpu
 workers: 0
-log_every: 250
+log_every: 500
 validate_every: 1000

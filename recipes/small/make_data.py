@@ -14,10 +14,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
-from media import RATE, SAMPLES_PER_FRAME, degrade, read_frames, write_video
+from footage import RATE, SAMPLES_PER_FRAME, degrade, read_frames, write_video
 from silero_vad import get_speech_timestamps_sequence, load_silero_vad
 
 from mmfuse_asd.preprocessing import SAMPLE_RATE
+from mmfuse_asd.training.augment import mix
 from mmfuse_asd.video import read_audio
 
 HELD_OUT = {"h02", "h06", "h10", "h14", "h18", "h24", "h29", "h30", "h35", "s23", "s24", "s25", "s27", "s30", "s33"}
@@ -79,15 +80,13 @@ class Sets:
     def add(
         self, set_name: str, name: str, copy: int, frames: list, audio: np.ndarray, speech: Sequence[tuple] = ()
     ) -> None:
-        """Copy 0 keeps its quality; each other copy is degraded in its own way."""
+        """Copy 0 keeps its picture; each other copy is degraded in its own way."""
         video_id = f"{name}-{copy}"
         rng = np.random.default_rng(zlib.crc32(video_id.encode()))
         path = self.out / "videos" / f"{video_id}.mp4"
-        if copy:
-            quality = {"crf": int(rng.integers(20, 33)), "bit_rate": int(rng.integers(12_000, 32_000))}
-            write_video(path, degrade(frames, rng), audio, **quality)
-        else:
-            write_video(path, frames, audio, crf=16, bit_rate=48_000)
+        frames, crf = (degrade(frames, rng), int(rng.integers(20, 33))) if copy else (frames, 16)
+        # Drawn apart from the picture's quality, or poor sound would seem to belong to a poor picture.
+        write_video(path, frames, audio, crf=crf, bit_rate=int(rng.integers(12_000, 48_000)))
         self.rows[set_name] += [(video_id, "", "", "NOT_SPEAKING"), *((video_id, *s, "SPEAKING") for s in speech)]
 
     def write_labels(self) -> None:
@@ -97,8 +96,8 @@ class Sets:
 
 
 def add_validation(sets: Sets, held_out: list[Recording]) -> None:
-    """Build both tests from unseen speakers: own voice, another's voice, and a listener while another is heard."""
-    rng = np.random.default_rng(0)
+    """Build both tests from unseen speakers: own voice, another's voice, both at once, and a listener."""
+    rng, crosstalk = np.random.default_rng(0), np.random.default_rng(1)
     for own in held_out:
         frames = lit_frames(own.path)
         others = [other for other in held_out if other.speaker != own.speaker and other.corpus == own.corpus]
@@ -108,6 +107,10 @@ def add_validation(sets: Sets, held_out: list[Recording]) -> None:
             speech = [(max(start + late / SAMPLE_RATE, 0), end + late / SAMPLE_RATE) for start, end in own.speech]
             sets.add("validation", f"own/{own.name}", copy, frames, np.roll(own.audio, late), speech)
             sets.add("validation", f"other/{own.name}", copy, frames, others[rng.integers(len(others))].audio)
+            if own.corpus == "hdtf" and copy < 2:
+                rival = np.resize(others[crosstalk.integers(len(others))].audio, len(own.audio))
+                audio = mix(own.audio, rival, crosstalk.uniform(-6, 3))
+                sets.add("validation", f"crosstalk/{own.name}", copy, frames, audio / np.abs(audio).max(), own.speech)
             # Neither corpus has listeners. GRID's are the frames after the sentence, to and fro; HDTF's are stills.
             quiet = frames[min(round(own.speech[-1][1] * RATE) + 2, len(frames) - 2) :]
             quiet = quiet + quiet[::-1] if own.corpus == "grid" else [frames[rng.integers(len(frames))]]

@@ -11,7 +11,7 @@ from pathlib import Path
 
 import av
 import numpy as np
-from media import audio_frame
+from footage import audio_frame
 
 from mmfuse_asd.evaluation.metrics import roc_auc
 from mmfuse_asd.evaluation.scores import score

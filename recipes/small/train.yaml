@@ -9,11 +9,11 @@ augment:
   noise_chance: 0.5
   noise_snr: [0, 25]
   visual: false
-  swap: 0.2
-  splice: {crosstalk: 0.35, crosstalk_snr: [-3, 15]}
+  swap: 0.15
+  splice: {}
 model:
-  modality_dropout: {audio: 0.15, zeroed_audio: 0.10, mouth: 0.15}
-steps: 1000
+  modality_dropout: {audio: 0.15, zeroed_audio: 0.10, mouth: 0.05}
+steps: 3000
 batch_frames: 1500
 batch_clips: 50
 learning_rate: 2e-3
@@ -25,4 +25,4 @@ accelerator: cpu
 workers: 0
 seed: 1
 log_every: 250
-validate_every: 1000
+validate_every: 500
