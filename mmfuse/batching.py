@@ -51,7 +51,7 @@ def _collate(values: Sequence[Any], path: str) -> Any:
     if len(shapes := {tuple(value.shape) for value in values if hasattr(value, "shape")}) > 1:
         raise ValueError(
             f"{path} has the shapes {sorted(shapes)}; to be padded it must be a Stream, or have one row for each "
-            'query in a dict with "query_times"'
+            'query and lie directly beside "query_times" in a dict'
         )
     return default_collate(list(values))
 
@@ -69,8 +69,8 @@ def _mapping(samples: Sequence[Mapping[Any, Any]], path: str) -> dict[Any, Any]:
         masks = [torch.ones_like(t, dtype=torch.bool) if m is None else m for t, m in zip(times, masks, strict=True)]
         batch = {"query_times": _pad(times, f'{path}["query_times"]'), "query_mask": _pad(masks, f"{path} masks")}
         for key, column in list(columns.items()):
-            if all(isinstance(x, Tensor) and x.shape[:1] == t.shape for x, t in zip(column, times, strict=True)):
-                batch[key] = _pad(columns.pop(key), f"{path}[{key!r}]")
+            if all(hasattr(x, "shape") and x.shape[:1] == t.shape for x, t in zip(column, times, strict=True)):
+                batch[key] = _pad([torch.as_tensor(x) for x in columns.pop(key)], f"{path}[{key!r}]")
     return batch | {key: _collate(column, f"{path}[{key!r}]") for key, column in columns.items()}
 
 
@@ -89,7 +89,12 @@ def _streams(values: Sequence[Any], path: str) -> Stream:
         starts = [s if isinstance(s, Tensor) else first.times.new_tensor(s) for s in starts]
         start = _pad([start.reshape(1) for start in starts], f"start of {path}")[:, 0]
         return Stream(features, rate=first.rate, start=start, mask=mask)
-    times = [first.times.flatten()[:0] if s is None else s.times.flatten() for s in values]
+    # Times from a float32 start stay float32, so that the module can still tell what they have lost.
+    stamps = [(first if s is None else s)._stamps(path) for s in values]
+    times = [
+        part.times.flatten()[: 0 if s is None else None].to(part.stored_as)
+        for s, part in zip(values, stamps, strict=True)
+    ]
     return Stream(features, _pad(times, f"times of {path}"), mask=mask)
 
 

@@ -78,6 +78,13 @@ def exporting_onnx() -> bool:
     return torch.compiler.is_exporting() and torch.onnx.is_in_onnx_export()
 
 
+def under_torch_func() -> bool:
+    """Whether a ``torch.func`` transform or forward-mode differentiation is at work."""
+    if torch.compiler.is_compiling():
+        return False
+    return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
+
+
 def require(holds: Tensor, message: str) -> None:
     """Check a value without waiting for a GPU: there, and in compiled code, a failure is an assertion."""
     if exporting_onnx():  # it has no assertions

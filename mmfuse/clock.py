@@ -7,7 +7,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from mmfuse.checks import HALF, check_device, check_shape, require
+from mmfuse.checks import HALF, check_device, check_shape, exporting_onnx, require
 
 # Timestamps must resolve this many parts of the time unit: float32 seconds then serve 25 fps for 5.8 hours.
 RESOLUTION = 16
@@ -23,17 +23,23 @@ class Stamps(NamedTuple):
 
 
 class Rounding(NamedTuple):
-    """How far storing has moved timestamps: by up to ``eps * (|origin| + t)`` at a time ``t`` after the origin."""
+    """How far storing may have moved two timestamps apart: ``slack * (|origin| + t)``, at ``t`` after the origin."""
 
-    eps: Tensor | float  # [B, 1] if it depends on which streams a sample has
+    slack: Tensor | float  # [B, 1] if it depends on which streams a sample has
     origin: Tensor | float  # [B or 1, 1]
 
     def shifted(self, times: Tensor, by: float, side: int) -> Tensor:
-        """Return ``times + by``, and beyond that towards ``side`` by as much as two timestamps may be off."""
+        """Return ``times + by``, and beyond that towards ``side`` by as much as rounding can explain."""
         # The cap keeps an endless shift from turning an absent token's infinite time into NaN.
-        by, slack = max(-1e30, min(float(by), 1e30)), 2 * side * self.eps
+        by = max(-1e30, min(float(by), 1e30))
         origin = self.origin.abs() if isinstance(self.origin, Tensor) else abs(self.origin)
-        return times * (1 + slack) + (by + slack * (origin + abs(by)))
+        size = times.clamp(max=1e30) + (origin + abs(by))
+        return times + exact(by) + size * (side * self.slack)
+
+
+def exact(number: float) -> Tensor | float:
+    """Return a number for arithmetic on times. The ONNX exporter would round a plain one to float32."""
+    return torch.tensor(number, dtype=torch.float64) if exporting_onnx() else number
 
 
 def clock_device(device: torch.device) -> torch.device:
@@ -81,8 +87,7 @@ def align(parts: Sequence[Stamps], pace: float | Tensor) -> tuple[list[Tensor], 
             earliest.append(clocks[-1].new_full((clocks[-1].shape[0], 1), never))
             continue
         earliest.append(clocks[-1].amin(1, keepdim=True))
-        if floating:
-            _check_resolution(part, times if mask is None else times.where(mask, 0), pace)
+        check_resolution(part, pace)
 
     origin = earliest[0]
     for time in earliest[1:]:
@@ -94,7 +99,8 @@ def align(parts: Sequence[Stamps], pace: float | Tensor) -> tuple[list[Tensor], 
 
 
 def _coarsest(parts: Sequence[Stamps], device: torch.device) -> Tensor | float:
-    fine, coarse = torch.finfo(torch.float64).eps, torch.finfo(torch.float32).eps
+    # Float32 gets no more than it must: at hours, its steps come close to those of a fast stream.
+    fine, coarse = 2 * torch.finfo(torch.float64).eps, torch.finfo(torch.float32).eps
     narrow = [part for part in parts if part.stored_as == torch.float32 and part.times.shape[-1] > 0]
     masks = [part.mask for part in narrow if part.mask is not None]
     if len(masks) < len(narrow) or len(narrow) in (0, len(parts)):
@@ -103,10 +109,15 @@ def _coarsest(parts: Sequence[Stamps], device: torch.device) -> Tensor | float:
     return torch.cat(masks, dim=1).any(1, keepdim=True).to(device).double() * (coarse - fine) + fine
 
 
-def _check_resolution(part: Stamps, times: Tensor, pace: float | Tensor) -> None:
+def check_resolution(part: Stamps, pace: float | Tensor) -> None:
+    """Require finite times that are fine enough for ``pace`` (a number or ``[B]``) time units per unit of time."""
+    times = part.times if part.mask is None else part.times.where(part.mask.to(part.times.device), 0)
+    if times.shape[-1] == 0 or not part.stored_as.is_floating_point:
+        return
     # One comparison serves both checks, as it fails for NaN and infinity too.
     require(
-        times.abs().amax(1) * pace <= 1 / (RESOLUTION * torch.finfo(part.stored_as).eps),
+        times.abs().amax(-1).to(clock_device(times.device)) * pace
+        <= 1 / (RESOLUTION * torch.finfo(part.stored_as).eps),
         f"{part.name} must be finite wherever a token is present, and resolve 1/{RESOLUTION} of the time unit. "
         f"These are not finite, or too large for {part.stored_as}: mask the tokens that have no time, "
         "and keep Unix times in float64 or int64 from their source on",

@@ -103,7 +103,8 @@ class JointFusion(nn.Module):
         check_window(window)
         check_backend(backend)
         self.streams, self.checkpoint = dict(streams), checkpoint
-        self.time_unit, self.dim, self.heads, self.window, self.backend = time_unit, dim, heads, window, backend
+        self.time_unit, self.dim, self.heads, self.backend = float(time_unit), int(dim), int(heads), backend
+        self.window = None if window is None else (float(window[0]), float(window[1]))
 
         if modality_dropout is not None and not isinstance(modality_dropout, ModalityDropout):
             modality_dropout = ModalityDropout(modality_dropout)
@@ -226,7 +227,7 @@ class JointFusion(nn.Module):
 
     def _check_start(self, name: str, stream: Stream, query_times: Tensor, query_mask: Tensor | None) -> None:
         """Catch a forgotten ``start``: such a stream would be too far away to be heard, without any error."""
-        if stream.rate is None or isinstance(stream.start, Tensor) or stream.start != 0:
+        if stream.rate is None or not (isinstance(stream.start, Tensor) or stream.start == 0):
             return
         if not query_times.is_floating_point() or query_times.shape[-1] == 0 or stream.features.shape[1] == 0:
             return
@@ -237,6 +238,8 @@ class JointFusion(nn.Module):
         else:
             query_mask = query_mask.to(far.device)
             lost = (far | ~query_mask).all(-1) & query_mask.any(-1)
+        if isinstance(stream.start, Tensor):  # as `collate` makes it
+            lost = lost & (stream.start == 0).to(far.device)
         if stream.mask is not None:
             lost = lost & stream.mask.any(-1).to(far.device)
         require(

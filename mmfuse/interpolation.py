@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 from mmfuse.checks import check_positive
-from mmfuse.clock import Stamps, align, check_times
+from mmfuse.clock import Stamps, align, check_resolution, check_times
 from mmfuse.stream import Stream
 from mmfuse.timeline import take
 from mmfuse.timing import wide
@@ -42,9 +42,15 @@ def resample(stream: Stream, times: Tensor, *, max_gap: float | None = None) -> 
         check_positive("max_gap", max_gap)
 
     asked = Stamps("times", times, torch.atleast_2d(times.isfinite()), times.dtype)
-    (known, wanted), rounding = align([stream._stamps("the stream"), asked], stream.rate or 0.0)
+    stamps = [stream._stamps("the stream"), asked]
+    (known, wanted), rounding = align(stamps, 0.0)
     # One absent token at the end stands for "no neighbour", on either side.
     known, order = torch.nn.functional.pad(known, (0, 1), value=math.inf).sort()
+    # The mean step between tokens stands in for a time unit.
+    span = known.nan_to_num(posinf=0.0).amax(1) - known[:, 0]
+    pace = torch.where(span > 0, (known.isfinite().sum(1) - 1) / span, 0)
+    for part in stamps:
+        check_resolution(part, pace)
     features = torch.nn.functional.pad(features.where(stream.present[..., None], 0), (0, 0, 0, 1))
     after = (torch.searchsorted(known, wanted, right=True)).clamp(max=known.shape[1] - 1)
     before = (after - 1) % known.shape[1]

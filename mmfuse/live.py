@@ -38,7 +38,7 @@ class LiveFusion:
     Args:
         fusion: in eval mode. It is shared, not copied; use one ``LiveFusion`` for each recording.
         max_delay: how long a query waits for streams that lag, in the timestamps' unit. Time is the latest token's,
-            or ``now`` if that is later.
+            unless a step gives ``now``.
 
     Example:
         >>> fusion = JointFusion({"audio": 8, "imu": 6}, time_unit=0.04, window=(2.0, 0)).eval()
@@ -60,10 +60,11 @@ class LiveFusion:
         self._rounding = Rounding(0.0, 0.0)
         self._reached = dict.fromkeys(fusion.streams, -math.inf)
         self._closed = -math.inf  # tokens up to here have been used
-        self._told: dict[str | None, float] = {}  # `reached` by stream and `now` under None, on the caller's clock
+        self._told: dict[str, float] = {}  # `reached`, on the caller's clock
         nothing = torch.empty(0, dtype=torch.float64)
         self._tokens, self._token_times = fusion.query.detach().new_empty(0, fusion.dim), nothing
-        self._queries, self._query_times = nothing, nothing  # as given, and on our clock
+        # As given (until then int64, which changes no other type when results are joined), and on our clock.
+        self._queries, self._query_times = nothing.long(), nothing
         self._cache: dict[int, tuple[Tensor, Tensor]] = {}  # keys and values by layer
         self._cache_times = nothing
 
@@ -81,7 +82,8 @@ class LiveFusion:
         Args:
             streams: new chunks by name, each with a batch of 1 and its own ``times`` or ``start``; there may be none.
             query_times: ``[Q]``, new times to answer. They may lie ahead of the streams.
-            now: the present time, so that ``max_delay`` runs out even if every stream has stalled.
+            now: the present time, so that ``max_delay`` runs out even if every stream has stalled, and not early
+                because one token has a wrong time.
             reached: for streams with nothing to send, the time up to which no token will come.
         """
         fusion, given, reached = self.fusion, given_streams(streams), dict(reached or {})
@@ -91,11 +93,8 @@ class LiveFusion:
         if fusion._check_inputs(given, asked, None) != 1:
             raise ValueError("live fusion takes a batch of 1; use one LiveFusion for each recording")
         fusion._check_names(reached, "reached")
-        told: dict[str | None, float] = {None: -math.inf if now is None else now}
-        told.update(reached.items())
-        for name, time in told.items():
-            if not is_number(time) or math.isnan(time):
-                raise ValueError(f"{'now' if name is None else f'reached[{name!r}]'} must be a time, got {time!r}")
+        reached = {name: _instant(f"reached[{name!r}]", time) for name, time in reached.items()}
+        now = None if now is None else _instant("now", now)
         stamps = [stream._stamps(f'stream "{name}"') for name, stream in given.items()]
         stamps = [_present(part) for part in (*stamps, Stamps("query_times", asked, None, asked.dtype))]
         *clocks, query_clock = self._on_our_clock(stamps)
@@ -118,8 +117,8 @@ class LiveFusion:
         if late or not usable.all():
             warnings.warn("some input came too late to be used; see the result's late and late_queries", stacklevel=3)
 
-        self._told |= {name: max(time, self._told.get(name, time)) for name, time in told.items()}
-        return LiveResult(*self._answer(self._due()), late, asked[~usable])
+        self._told |= {name: max(time, self._told.get(name, time)) for name, time in reached.items()}
+        return LiveResult(*self._answer(self._due(now)), late, asked[~usable])
 
     @torch.no_grad()
     def flush(self) -> LiveResult:
@@ -136,15 +135,15 @@ class LiveFusion:
         _, rounding = align(earlier + filled, 1 / self.fusion.time_unit)  # for its checks
         dtype = torch.float64 if origin.is_floating_point() else torch.int64
         self._origin = origin.to(dtype, copy=True)
-        self._rounding = Rounding(max(float(self._rounding.eps), float(rounding.eps)), self._origin.item())
+        self._rounding = Rounding(max(float(self._rounding.slack), float(rounding.slack)), self._origin.item())
         return [(part.times.to(dtype) - self._origin).double() for part in stamps]
 
-    def _due(self) -> float:
+    def _due(self, now: float | None) -> float:
         """The time up to which queries wait no longer."""
         origin = 0 if self._origin is None else self._origin.item()
         told = {name: time - origin for name, time in self._told.items()}
         slowest = min(max(time, told.get(name, time)) for name, time in self._reached.items())
-        return max(slowest, max(told[None], *self._reached.values()) - self.max_delay)
+        return max(slowest, (max(self._reached.values()) if now is None else now - origin) - self.max_delay)
 
     def _answer(self, due: float) -> tuple[Tensor, Tensor]:
         ready = self._rounding.shifted(self._query_times, 0, -1) <= due
@@ -169,7 +168,7 @@ class LiveFusion:
         """Pass new tokens, of which the last ``count`` are queries, through the layers."""
         fusion, key_times = self.fusion, torch.cat((self._cache_times, times))
         start, device = float(key_times.min()), tokens.device
-        rounding = Rounding(self._rounding.eps, self._rounding.origin + start)
+        rounding = Rounding(self._rounding.slack, self._rounding.origin + start)
         plan = fusion._plan(1, len(times), len(key_times), rounding, masked=False)
         keys, new, queries = (
             plan.timeline((part - start)[None].to(clock_device(device)), masked=False)
@@ -194,6 +193,13 @@ class LiveFusion:
         rows = torch.arange(len(times) - count, len(times), device=device)[None]
         fused: Tensor = fusion.norm(final(tokens, cached(len(earlier), plan.attention(queries, keys)), rows))
         return fused
+
+
+def _instant(name: str, time: float | Tensor) -> float:
+    number: float = time.item() if isinstance(time, Tensor) and time.numel() == 1 else time  # type: ignore[assignment]
+    if not is_number(number) or math.isnan(number):
+        raise ValueError(f"{name} must be a time, got {time!r}")
+    return number
 
 
 def _present(part: Stamps) -> Stamps:

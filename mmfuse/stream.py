@@ -4,12 +4,13 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from mmfuse.checks import HALF, check_device, check_mask, check_positive, check_shape, check_tensor, is_number
-from mmfuse.clock import Stamps, check_times, clock_device
+from mmfuse.clock import Stamps, check_times, clock_device, exact
 
 
 class Stream:
@@ -42,7 +43,12 @@ class Stream:
         self.start = start
         self.mask = mask
         self._times = times
+        if isinstance(start, np.float32 | np.float16):  # as a tensor, it is checked for what it has lost
+            self.start = torch.as_tensor(start, device=clock_device(features.device))
         self._check("the stream")
+        # Compilers and `torch.load` take no numpy scalars.
+        self.rate = None if rate is None else float(rate)
+        self.start = self.start if isinstance(self.start, Tensor) else float(self.start)
 
     @property
     def times(self) -> Tensor:
@@ -51,10 +57,10 @@ class Stream:
             return self._times
         assert self.rate is not None
         device = clock_device(self.features.device)
-        offsets = torch.arange(self.features.shape[1], dtype=torch.float64, device=device) / self.rate
+        offsets = torch.arange(self.features.shape[1], dtype=torch.float64, device=device) / exact(self.rate)
         if isinstance(self.start, Tensor):
             return self.start.to(device).double()[..., None] + offsets
-        return self.start + offsets
+        return offsets + exact(self.start)
 
     @property
     def present(self) -> Tensor:

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor
 
 from mmfuse.checks import check_count, check_positive, check_shape, check_tensor
-from mmfuse.clock import check_times, clock_device
+from mmfuse.clock import Stamps, check_resolution, check_times, clock_device
 
 
 def alibi_slopes(heads: int, time_unit: float, *, dtype: torch.dtype = torch.float32) -> Tensor:
@@ -38,7 +38,8 @@ def rope_frequencies(head_dim: int, time_unit: float, base: float = 10000) -> Te
 def apply_rope(x: Tensor, times: Tensor, frequencies: Tensor) -> Tensor:
     """Turn the halves ``(a, b)`` of each token to ``(a cos - b sin, b cos + a sin)``, at ``times * frequencies``.
 
-    Angles are computed in float64, whatever the type of ``x`` and under autocast too.
+    Angles are computed in float64, whatever the type of ``x`` and under autocast too. No origin is taken off,
+    so that separate calls agree; times too large to resolve the fastest frequency are an error.
 
     Args:
         x: ``[B, H, N, D]``.
@@ -49,7 +50,10 @@ def apply_rope(x: Tensor, times: Tensor, frequencies: Tensor) -> Tensor:
     batch, _, length, dim = x.shape
     check_times("times", times, batch, length, x.device)
     check_frequencies(frequencies, dim)
+    stored_as = times.dtype if times.is_floating_point() else torch.float64
     times = torch.atleast_2d(times.to(clock_device(x.device)).double())
+    pace = frequencies.detach().abs().amax().to(times.device, non_blocking=times.is_cuda)
+    check_resolution(Stamps("times", times, times.isfinite(), stored_as), pace)
     return rotate(x, *rope_table(times, frequencies, x.dtype, x.device)).to(x.dtype)
 
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from mmfuse.backends import blocks, chunked, reference, triton
-from mmfuse.checks import exporting_onnx
+from mmfuse.checks import exporting_onnx, under_torch_func
 from mmfuse.timeline import Timeline, Window
 from mmfuse.timing import rope_table, wide
 
@@ -38,6 +38,8 @@ def resolve_backend(
     device = torch.device(device)
     if exporting_onnx():
         return "reference"
+    if backend != "reference" and under_torch_func():
+        raise NotImplementedError('torch.func transforms and forward-mode derivatives need backend="reference"')
     if backend == "auto":
         return "triton" if device.type == "cuda" and not _triton_obstacle(device, dtype, head_dim) else "chunked"
     if backend == "triton" and (obstacle := _triton_obstacle(device, dtype, head_dim)):

@@ -6,6 +6,7 @@ from collections.abc import Callable
 import torch
 from torch import Tensor
 
+from mmfuse.checks import under_torch_func
 from mmfuse.timeline import Timeline, Window
 from mmfuse.timing import rotate
 
@@ -53,5 +54,5 @@ def prepare(
 
 def softmax_(scores: Tensor) -> Tensor:
     """Softmax that may overwrite its input: on a CPU, fresh pages cost as much as the arithmetic."""
-    reuse = scores.is_cpu and not scores.requires_grad and not torch.compiler.is_compiling()
+    reuse = scores.is_cpu and not (scores.requires_grad or torch.compiler.is_compiling() or under_torch_func())
     return torch.softmax(scores, -1, out=scores) if reuse else scores.softmax(-1)

@@ -95,6 +95,31 @@ def test_error_is_at_most_twice_that_of_plain_torch(backend, dtype):
     assert_as_accurate_as_plain_torch(inputs, dtype, backend)
 
 
+def test_the_slope_gradient_is_accurate_for_queries_far_from_their_keys(backend):
+    inputs = make_inputs(1, 1, count=40) | {"slopes": torch.tensor([0.1])}
+    inputs |= {name: inputs[name].half() for name in "qkv"} | {"query_times": inputs["query_times"] + 60}
+    ours, exact = run(joint_attention, inputs, torch.float16, backend=backend), run(formula, inputs, torch.float64)
+    assert ours["slopes"] == pytest.approx(exact["slopes"], rel=4 * torch.finfo(torch.float16).eps)
+
+
+def test_a_causal_window_sees_no_later_token_on_a_coarse_clock(backend):
+    inputs = make_inputs(1, 1) | {"times": 18_000 + torch.arange(70) / 250, "window": (1.001, 0)}
+    assert_exact(inputs, backend)
+
+
+def test_torch_func_works_on_the_reference_and_is_refused_elsewhere(backend):
+    inputs = {name: x.to(DEVICE) for name, x in make_inputs(length=9).items()}
+
+    def derivative(function, **options):
+        return torch.func.jvp(lambda q: function(**inputs | {"q": q}, **options), (inputs["q"],), (inputs["k"],))[1]
+
+    if backend == "reference":
+        torch.testing.assert_close(derivative(joint_attention, backend=backend), derivative(formula))
+    else:
+        with pytest.raises(NotImplementedError, match='need backend="reference"'):
+            derivative(joint_attention, backend=backend)
+
+
 @pytest.mark.parametrize("junk", [math.nan, math.inf, 1e30])
 def test_absent_tokens_may_hold_anything(backend, junk):
     mask = torch.rand(3, 70) < 0.7

@@ -1,5 +1,6 @@
 """Streams in data loaders, on devices and in pytrees."""
 
+import numpy as np
 import pytest
 import torch
 from hypothesis import given
@@ -56,6 +57,24 @@ def test_as_a_collate_fn_with_workers_and_tuples():
 def test_a_label_for_the_whole_clip_is_never_taken_for_one_per_query():
     samples = [{"query_times": torch.zeros(n), "label": torch.ones(3)} for n in (3, 2)]
     assert collate(samples)["label"].tolist() == [[1, 1, 1], [1, 1, 1]]
+
+
+def test_numpy_labels_for_each_query_are_padded():
+    samples = [{"query_times": torch.zeros(n), "labels": np.ones(n)} for n in (2, 1)]
+    assert collate(samples)["labels"].tolist() == [[1, 1], [1, 0]]
+
+
+@pytest.mark.parametrize(
+    ("clocks", "message"),
+    [
+        ([{"rate": 50}, {"rate": 50, "start": 1.7e9}], "starts at the default of 0"),
+        ([{"rate": rate, "start": torch.tensor(1.7e9)} for rate in (50, 49)], r"too large for torch\.float32"),
+    ],
+)
+def test_a_lost_clock_is_still_noticed_in_a_batch(clocks, message):
+    streams = collate([{"a": Stream(torch.ones(1, 2, 1), **clock)} for clock in clocks])
+    with pytest.raises(ValueError, match=message):
+        JointFusion({"a": 1}, time_unit=0.04, dim=8)(streams, torch.tensor([1.7e9], dtype=torch.float64))
 
 
 def one(times=None, width=1, batch=1):

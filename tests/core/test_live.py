@@ -103,6 +103,18 @@ def test_what_is_told_before_the_first_token_is_not_forgotten():
     assert live.push(chunk("audio", 9.0), at(6.0, 8.0)).times.tolist() == [6.0]
 
 
+def test_with_now_one_wrong_timestamp_does_not_end_the_waiting():
+    live = LiveFusion(make_fusion(), max_delay=0.5)
+    assert live.push(chunk("audio", 1e6), at(0.1), now=at(0.2)).times.tolist() == []
+    assert live.push({}, now=0.7).times.tolist() == [0.1]
+
+
+def test_joined_results_keep_nanoseconds_exact():
+    live, time = LiveFusion(make_fusion(4e7, 4e8), max_delay=0), torch.tensor([18 * 10**17 + 1], device=DEVICE)
+    results = [live.push({}), live.push({}, time), live.flush()]
+    assert torch.cat([result.times for result in results]).tolist() == time.tolist()
+
+
 def test_late_input_is_reported():
     live = LiveFusion(make_fusion(), max_delay=0)
     live.push(chunk("audio", 1.0), at(0.5))

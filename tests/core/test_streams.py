@@ -74,6 +74,21 @@ def test_resample_leaves_wide_gaps_absent_and_passes_gradients_to_present_tokens
     assert features.grad.flatten().tolist() == [1.5, 1.5, 0, 0, 0, 1]
 
 
+def test_resample_and_rope_refuse_a_lost_clock():
+    unix = torch.tensor([0.0, 1.0], dtype=torch.float64) + 1.7e9
+    with pytest.raises(ValueError, match=r"too large for torch\.float32"):
+        resample(Stream(torch.ones(1, 2, 1), unix), unix.float())
+    with pytest.raises(ValueError, match=r"too large for torch\.float32"):
+        resample(Stream(torch.ones(1, 2, 1), rate=1, start=np.float32(1.7e9)), unix)
+    with pytest.raises(ValueError, match=r"too large for torch\.float64"):
+        apply_rope(torch.ones(1, 1, 2, 2), torch.arange(2) * 1000 + 17 * 10**17, rope_frequencies(2, 1000))
+
+
+def test_a_stream_made_with_numpy_scalars_loads_without_pickle(tmp_path):
+    torch.save(Stream(torch.ones(1, 2, 1), rate=np.float32(4), start=np.float64(1)), tmp_path / "stream.pt")
+    assert torch.load(tmp_path / "stream.pt", weights_only=True).times.tolist() == [1, 1.25]
+
+
 def test_slopes_and_frequencies_by_hand():
     assert alibi_slopes(8, 0.5).tolist() == [2.0**-h for h in range(8)]
     assert rope_frequencies(4, 0.5, base=16).tolist() == [2.0, 0.5]

@@ -108,6 +108,23 @@ def test_onnx_runs_with_other_lengths_at_unix_times(tmp_path):
         assert_same({"fused": torch.from_numpy(fused)}, {"fused": fusion(*inputs).detach()})
 
 
+def test_onnx_keeps_rates_starts_and_window_edges_exact(tmp_path):
+    onnxruntime = pytest.importorskip("onnxruntime")
+    fusion = make_fusion(window=(0.12, 0), depth=1).eval()
+    rates = {"audio": (25, 5), "video": (29.97, 3)}
+    streams = {
+        name: Stream(torch.randn(1, 60, width), rate=rate, start=1.7e9 + 30.1) for name, (rate, width) in rates.items()
+    }
+    times = torch.cat([stream.times for stream in streams.values()])
+    torch.onnx.export(fusion, (streams, times), tmp_path / "fusion.onnx", verbose=False)
+    session, leaves = (
+        onnxruntime.InferenceSession(tmp_path / "fusion.onnx"),
+        torch.utils._pytree.tree_leaves((streams, times)),
+    )
+    (fused,) = session.run(None, {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), leaves, strict=True)})
+    assert_same({"fused": torch.from_numpy(fused)}, {"fused": fusion(streams, times).detach()})
+
+
 def test_checkpointing_gives_the_same_gradients_and_keeps_less(backend):
     fusion, inputs = make_fusion(backend=backend, dropout=0.2).to(DEVICE), make_batch(2, 9, DEVICE)
     found, kept = [], []

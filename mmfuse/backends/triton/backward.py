@@ -39,7 +39,7 @@ def sweep(
     CAREFUL: tl.constexpr,
 ) -> tl.tuple:
     """Add the tiles from ``begin`` to ``pause``, and from ``resume`` to ``end``."""
-    dx, dy, dslope = state
+    dx, dy, moment, residue, mean_distance = state
     x, y, lse, delta, rows, columns, packed_x, packed_y, stream, slope, scale = context
     STEP: tl.constexpr = CAREFUL_COLUMNS if CAREFUL and CAREFUL_COLUMNS < COLUMNS else COLUMNS
     PARTS: tl.constexpr = COLUMNS // STEP
@@ -61,8 +61,11 @@ def sweep(
         ds = p * (tl.dot(y, tl.trans(other_y), input_precision=PRECISION) - mean)
         dx = tl.dot(ds.to(x.dtype), other_x, dx, input_precision=PRECISION)
         if SLOPES:
-            dslope -= tl.sum(ds * (row_part[:, None] + rest), 1)
-    return dx, dy, dslope
+            distance = row_part[:, None] + rest
+            moment += tl.sum(ds * distance, 1)
+            residue += tl.sum(ds, 1)
+            mean_distance += tl.sum(p * distance, 1)
+    return dx, dy, moment, residue, mean_distance
 
 
 @triton.jit
@@ -156,7 +159,8 @@ def differentiate(
     begin, whole_begin, near_begin, near_end, whole_end, end = narrow(runs, low // COLUMNS, tl.cdiv(high, COLUMNS))
     columns = columns_of(column_times, marks, clock, column_count)
     context = (x_tile, y_tile, sums, means, rows, columns, packed_x, packed_y, stream, tl.load(slopes + head), scale)
-    state = (tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS], tl.float32))
+    tile, row = tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS], tl.float32)
+    state = (tile, tile, row, row, row)
     state = sweep(state, context, near_begin, near_end, 0, 0, COLUMNS, PRECISION, KEYS, SLOPES, True)
     state = sweep(state, context, begin, whole_begin, whole_end, end, COLUMNS, PRECISION, KEYS, SLOPES, True)
     state = sweep(state, context, whole_begin, near_begin, near_end, whole_end, COLUMNS, PRECISION, KEYS, SLOPES, False)
@@ -169,4 +173,6 @@ def differentiate(
     if KEYS:
         store_rows(dy + offsets, tl.where(live[:, None], state[1], 0.0), inside, DIM)
     if SLOPES:
-        tl.store(dslopes + ((sample * heads + head) * padded(row_count) + start) // ROWS, tl.sum(state[2], 0))
+        # A row's score gradients sum to zero but for rounding, which the distances would magnify.
+        dslope = tl.sum(state[3] * state[4] - state[2], 0)
+        tl.store(dslopes + ((sample * heads + head) * padded(row_count) + start) // ROWS, dslope)

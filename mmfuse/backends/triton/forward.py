@@ -48,7 +48,10 @@ def sweep(
         base = new_peak
         if CAREFUL:  # until a row meets a key its peak is -inf, and subtracting that would give NaN
             base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-        p = tl.exp2(logits * (scale * LOG2_E) - (base + shift)[:, None])
+        exponent = logits * (scale * LOG2_E) - (base + shift)[:, None]
+        if CAREFUL:  # a fused multiply-add keeps the rounding of the peak, which is huge if the first keys are far away
+            exponent = tl.where(exponent > 0, 0.0, exponent)
+        p = tl.exp2(exponent)
         decay = tl.exp2(peak - base)
         weight = weight * decay + tl.sum(p, 1)
         v = tl.load(packed_tile(values, stream + start, STEP, q.shape[1]))

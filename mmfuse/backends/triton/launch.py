@@ -13,7 +13,6 @@ from mmfuse.backends.triton.tiles import Tiles, choose_tiling, padded_dim
 from mmfuse.backends.triton.tokens import pack
 from mmfuse.timeline import skip_margin
 
-
 Pair = tuple[Tensor, Tensor]
 
 
