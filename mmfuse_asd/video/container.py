@@ -18,6 +18,13 @@ VIDEO_SUFFIXES = (
 RESTART = 0.5
 
 
+def video_ids(path: Path) -> list[str]:
+    """Return the ids that fit a video, from the shortest: each end of its path, without and with the extension."""
+    parts = path.absolute().as_posix().split("/")
+    ends = ("/".join(parts[-count:]) for count in range(1, len(parts) + 1))
+    return list(dict.fromkeys(name for end in ends for name in (end.removesuffix(path.suffix), end)))
+
+
 def open_media(path: Path) -> InputContainer:
     """Open a local file. Neither its name nor its contents can make FFmpeg use the network."""
     if not path.is_file():
@@ -90,6 +97,8 @@ def _joined(container: InputContainer, stream: Any) -> Iterator[av.Packet]:
     shifts, end = [0.0], -math.inf
     places: dict[int, tuple[int, float]] = {}
     for packet in container.demux([*container.streams.video, *container.streams.audio]):
+        # MPEG-TS stamps one audio frame in several. FFmpeg guesses the rest from the file's first sample rate.
+        guessed = packet.pos is None and packet.stream.type == "audio" and container.format.name == "mpegts"
         if packet.dts is not None and packet.time_base:
             tick = float(packet.time_base)
             part, last = places.get(packet.stream.index, (len(shifts) - 1, -math.inf))
@@ -97,10 +106,12 @@ def _joined(container: InputContainer, stream: Any) -> Iterator[av.Packet]:
             part += time < last - RESTART
             if part == len(shifts):
                 shifts.append(end - time)
-            places[packet.stream.index] = part, time
+            places[packet.stream.index] = part, last if guessed else time
             end = max(end, time + (packet.duration or 0) * tick + shifts[part])
             packet.dts += round(shifts[part] / tick)
             if packet.pts is not None:
                 packet.pts += round(shifts[part] / tick)
         if packet.stream.index == stream.index:
+            if guessed:
+                packet.pts = packet.dts = None
             yield packet

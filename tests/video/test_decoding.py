@@ -87,6 +87,22 @@ def test_joined_recordings_stay_in_step_with_their_sound(tmp_path):
     np.testing.assert_allclose(clicks - starts, [0.5] * 3, atol=2e-3)
 
 
+@pytest.mark.parametrize("rates", [(RATE, 48_000), (48_000, RATE)])
+def test_sound_stays_whole_where_its_sample_rate_changes(tmp_path, rates):
+    with (tmp_path / "both.ts").open("wb") as file:
+        for rate in rates:
+            tone = np.sin(2 * np.pi * 440 * np.arange(2 * rate) / rate).astype(np.float32) / 2
+            frame = av.AudioFrame.from_ndarray(tone[None], "fltp", "mono")
+            frame.sample_rate, frame.pts = rate, 0
+            # With FFmpeg's usual delay, several frames share one timestamp.
+            with av.open(file, "w", "mpegts", container_options={"max_delay": "700000"}) as output:
+                stream = output.add_stream("aac", rate, layout="mono")
+                output.mux([*stream.encode(frame), *stream.encode()])
+    second = read_audio(tmp_path / "both.ts")[round(2.4 * RATE) : round(3.9 * RATE)]
+    power = abs(np.fft.rfft(second)) ** 2
+    assert power[round(440 * 1.5)] > 0.99 * power.sum()
+
+
 @pytest.mark.parametrize(
     ("rate", "gains", "level"),
     [
