@@ -46,8 +46,8 @@ def ava_rows(table: Table, *, labels: bool = True, scores: bool = False, only: s
         rows["score"] = table.numbers("score")
     elif (rows["label"] == 1).all() and _has_scores(table):
         raise InputError(
-            f"{table.path} holds predictions, whose label is always SPEAKING_AUDIBLE; "
-            "to use it as labels, set each row's label and delete the score column"
+            f"{table.path} holds predictions, whose label is always SPEAKING_AUDIBLE, where labels are expected; "
+            "to make labels of it, set each row's label and delete the score column"
         )
     if only is not None:
         table.require(plain_name(only))

@@ -47,13 +47,14 @@ class Job:
         """Bring the store up to date, or record there why that is impossible, and return the video's id."""
         writer, digest, notes = self.writer, self.labels.digest(), self.writer.status().get("notes", [])
         try:
-            if self.media is not None:
-                source = self.source(self.media)
-                writer.write_media(self.media.tracks(writer.preprocessing, self.labels.boxes), source)
-                notes = self.media.notes + _mouth_notes(writer.stored())
+            if (media := self.media) is not None:
+                arriving = media.tracks(writer.preprocessing, self.labels.boxes)
+                writer.write_media(arriving, self.source(media), lambda: media.duration)
+                notes = media.notes + _mouth_notes(writer.stored())
             if writer.status() != {"annotations": digest, "problem": None, "notes": notes}:
-                tracks = writer.stored().tracks()
-                writer.write_labels(tracks, self.labels.label(tracks))
+                stored = writer.stored()
+                tracks = stored.tracks()
+                writer.write_labels(tracks, self.labels.label(tracks, stored.record.get("duration")))
                 writer.finish(digest, None, notes)
         except (InputError, av.FFmpegError) as error:  # Not OSError: a full disk is no fault of this video.
             writer.finish(digest, str(error), notes)

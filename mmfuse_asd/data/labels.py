@@ -25,8 +25,8 @@ class FaceLabels:
     def digest(self) -> str:
         return _digest(self.boxes_digest(), *(self.labels[name] for name in self.boxes))
 
-    def label(self, tracks: Sequence[StoredTrack]) -> list[np.ndarray]:
-        """Return the label of each row of each track."""
+    def label(self, tracks: Sequence[StoredTrack], duration: float | None = None) -> list[np.ndarray]:
+        """Return the label of each row of each track. Rows outside the video were refused as it was read."""
         return [self.labels[track.entity_id] for track in tracks]
 
 
@@ -45,11 +45,17 @@ class SpanLabels:
     def digest(self) -> str:
         return _digest("spans", self.spans)
 
-    def label(self, tracks: Sequence[StoredTrack]) -> list[np.ndarray]:
+    def label(self, tracks: Sequence[StoredTrack], duration: float | None = None) -> list[np.ndarray]:
         """Return the label of each row of each track. Where spans overlap, speaking wins."""
         faces = [(track.row_times, track.row_boxes) for track in tracks]
         labels = [np.full(len(times), UNLABELLED, np.int8) for times, _ in faces]
         for (start, end, label, x, y), line in zip(self.spans, self.lines, strict=True):
+            # Otherwise times in frames or milliseconds would leave the speaker labelled as not speaking.
+            if duration is not None and start > duration:
+                raise InputError(
+                    f"line {line} starts at {start:g} s, but the video ends at {duration:.1f} s; "
+                    "give times in seconds, and the uncut video"
+                )
             meant = [(start <= times) & (times < end) & _holds(boxes, x, y) for times, boxes in faces]
             moments = np.concatenate([times[rows] for (times, _), rows in zip(faces, meant, strict=True)])
             if label == 1 and len(np.unique(moments)) < len(moments):

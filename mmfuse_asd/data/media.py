@@ -14,7 +14,7 @@ from mmfuse_asd.data.labels import VideoLabels
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.preprocessing import Preprocessing
 from mmfuse_asd.video import FaceReader, FaceTrack, clip_from_images, read_audio
-from mmfuse_asd.video.container import VIDEO_SUFFIXES
+from mmfuse_asd.video.container import VIDEO_SUFFIXES, video_ids
 from mmfuse_asd.video.tracking import Boxes
 
 _WHOLE_IMAGE = np.array([0.0, 0.0, 1.0, 1.0])
@@ -24,10 +24,11 @@ _NAME_ROUNDING = 0.0051
 
 @dataclass
 class WholeVideo:
-    """A video file. ``notes`` says, once its tracks have been read, what it lacked."""
+    """A video file. Once its tracks have been read, ``notes`` says what it lacked and ``duration`` how long it is."""
 
     path: Path
     notes: list[str] = field(default_factory=list)
+    duration: float | None = None
 
     def stamp(self) -> str:
         """Return what changes when the file does."""
@@ -46,7 +47,7 @@ class WholeVideo:
             )
         if not rows:
             raise InputError(f"no face was found in {self.path}")
-        self.notes = reader.notes()
+        self.notes, self.duration = reader.notes(), reader.duration
 
 
 @dataclass
@@ -56,6 +57,7 @@ class ClipFolders:
     path: Path
     sounds: Path
     notes: list[str] = field(default_factory=list)
+    duration = None
 
     def stamp(self) -> str:
         """Return what changes when a sound is rewritten, or an image is added or removed."""
@@ -88,6 +90,10 @@ class MediaFinder:
             for video_id, labels in annotations.items()
             if labels.boxes
         )
+        named: dict[Path, str] = {}
+        for video_id in [] if self._clip_folders else annotations:
+            if len(files := self._files(video_id)) == 1 and named.setdefault(files[0], video_id) != video_id:
+                raise InputError(f"both {named[files[0]]} and {video_id} name {files[0]}; give it one video_id")
 
     def find(self, video_id: str) -> Media | None:
         """Return a video's media, or None if there are none. An id that fits several files is an error."""
@@ -95,27 +101,29 @@ class MediaFinder:
             root = self._root.absolute()
             folder, sounds = root / video_id, root.parent.parent / "clips_audios" / root.name / video_id
             return ClipFolders(folder, sounds) if folder.is_dir() else None
-        for names in self._names:
-            files = names.get(video_id.replace("\\", "/"), [])
-            if len(files) > 1:
-                raise InputError(f"both {files[0]} and {files[1]} fit; give video_id as a path under {self._root}")
-            if files:
-                return WholeVideo(files[0])
-        return None
+        files = self._files(video_id)
+        if len(files) > 1:
+            raise InputError(f"both {files[0]} and {files[1]} fit; give video_id as a path under {self._root}")
+        return WholeVideo(files[0]) if files else None
+
+    def _files(self, video_id: str) -> list[Path]:
+        name = video_id.replace("\\", "/")
+        return next((names[name] for names in self._names if name in names), [])
 
     @cached_property
     def _names(self) -> tuple[dict[str, list[Path]], ...]:
-        """The files that each path under the root stands for, and then each bare name."""
-        paths, bare = defaultdict(list), defaultdict(list)
+        """The files that each path under the root stands for, and then each end of a path."""
+        paths, ends = defaultdict(list), defaultdict(list)
         for folder, _, names in os.walk(self._root, followlinks=True):
             for file in sorted(Path(folder, name) for name in names if Path(name).suffix.lower() in VIDEO_SUFFIXES):
                 relative = file.relative_to(self._root)
                 paths[relative.as_posix()].append(file)
                 paths[relative.with_suffix("").as_posix()].append(file)
-                bare[file.name].append(file)
-                # ASW's tools write pyavi/<id>/video.avi.
-                bare[file.parent.name if file.name == "video.avi" else file.stem].append(file)
-        return paths, bare
+                for name in video_ids(file):
+                    ends[name].append(file)
+                if file.name == "video.avi":  # ASW's tools write pyavi/<id>/video.avi.
+                    ends[file.parent.name].append(file)
+        return paths, ends
 
 
 def _images(folder: Path, times: np.ndarray) -> list[Path]:

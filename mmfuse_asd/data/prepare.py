@@ -51,8 +51,10 @@ def prepare(
         rank, world_size: Prepare only this share of the videos. The store opens once every share is done.
         progress: Called with the number of videos done and the total.
     """
-    if workers < 1 or not 0 <= rank < world_size:
-        raise InputError(f"need workers >= 1 and 0 <= rank < world_size, not {workers}, {rank} and {world_size}")
+    if workers < 1:
+        raise InputError(f"workers is {workers}; give 1 or more")
+    if not 0 <= rank < world_size:
+        raise InputError(f"there is no share {rank} of {world_size}; shares are counted from 0")
     labels, store = read_annotations(annotations), Path(out)
     finder = MediaFinder(Path(videos), labels)
     start_store(store, preprocessing, {video_id: video.digest() for video_id, video in labels.items()})

@@ -93,6 +93,8 @@ class Table:
 
     def _layout(self, text: str, positions: Sequence[str]) -> tuple[int, str, list[str]]:
         """Return the number of lines above the data, the separator and the column names."""
+        if not text:  # What detect writes for a video without faces.
+            return 0, ",", list(positions)
         readings = (
             (number, separator, next(csv.reader([line], delimiter=separator, skipinitialspace=True)))
             for number, line in enumerate(text[:_HEAD].split("\n")[:_MAX_TITLE_LINES])

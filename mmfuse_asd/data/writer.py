@@ -3,7 +3,7 @@
 import hashlib
 import json
 import shutil
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any, BinaryIO
 
@@ -64,8 +64,14 @@ class VideoWriter:
         """Return what :meth:`finish` wrote, or nothing if the video is not finished."""
         return read_record(self.folder / "status.json")
 
-    def write_media(self, tracks: Iterable[FaceTrack], source: str) -> None:
-        """Write the tracks as they arrive. ``source`` identifies the video and the boxes that they came from."""
+    def write_media(
+        self, tracks: Iterable[FaceTrack], source: str, duration: Callable[[], float | None] = lambda: None
+    ) -> None:
+        """Write the tracks as they arrive.
+
+        ``source`` identifies the video and the boxes that they came from. ``duration`` gives the video's length, which
+        is known only after the last track.
+        """
         index_dtype = np.dtype([("time", "<f8"), *((name, "?") for name in self.preprocessing.inputs)])
         index, rows, entries = [np.zeros(0, index_dtype)], [np.zeros(0, _ROW)], []
         frame_count = row_count = 0
@@ -87,7 +93,7 @@ class VideoWriter:
                     )
             np.save(media / "index.npy", np.concatenate(index))
             np.save(media / "rows.npy", np.concatenate(rows))
-            record = {"video_id": self.video_id, "source": source, "tracks": entries}
+            record = {"video_id": self.video_id, "source": source, "duration": duration(), "tracks": entries}
             (media / "tracks.json").write_text(json.dumps(record))
 
     def _write_frames(self, file: BinaryIO, clip: Clip, index_dtype: np.dtype) -> np.ndarray:

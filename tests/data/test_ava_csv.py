@@ -92,7 +92,7 @@ def test_a_bad_row_is_named_by_file_and_line(read, row, cause):
 @pytest.mark.parametrize(
     ("text", "cause"),
     [
-        ("", "no header"),
+        ("", "no rows"),
         (HEADER, "no rows"),
         ("clip_id,clip_url,clip_metadata,label,speaker_id\na,b,c,1,2\n", "no header"),
         (HEADER.replace("entity_id", "who") + ROWS, "no column entity_id"),
@@ -121,6 +121,7 @@ def test_a_folder_is_read_as_one_file(tmp_path):
     (tmp_path / "007-activespeaker.csv").write_text(f"{first}\n{second}")
     (tmp_path / "NA-activespeaker.CSV").write_text(HEADER + third)
     (tmp_path / "no-faces.csv").write_text(HEADER)
+    (tmp_path / "none-detected.csv").touch()
     (tmp_path / "._007-activespeaker.csv").write_bytes(b"\0\5\xff")
     assert read_ava(tmp_path)[COLUMNS].to_numpy().tolist() == EXPECTED
 

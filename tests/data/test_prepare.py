@@ -214,6 +214,28 @@ def test_spans_label_the_faces_that_the_tracker_finds(tmp_path):
     assert (left.labels.tolist(), right.labels.tolist()) == ([0] * 15, [0] * 5 + [1] * 5 + [0] * 5)
 
 
+def test_a_span_that_starts_after_the_video_is_refused_also_without_decoding(tmp_path):
+    write_video(tmp_path / "one.mkv", [scene((80, 120, 80))] * 15)
+
+    def run(span):
+        (tmp_path / "spans.csv").write_text(f"video_id,start,end,label\none,,,not speaking\none,{span},speaking\n")
+        return prepare(tmp_path / "spans.csv", tmp_path, tmp_path / "store", FACE)
+
+    assert "line 3 starts at 200 s, but the video ends at 0.6 s" in run("200,400").failed["one"]
+    assert run("0.2,99").kept == ["one"]
+    assert Store(tmp_path / "store")[0].labels.tolist() == [0] * 5 + [1] * 10
+    (tmp_path / "one.mkv").unlink()
+    assert "line 3 starts at 5 s" in run("5,10").failed["one"]
+
+
+@pytest.mark.parametrize("other", ["a.mkv", "videos/a"])
+def test_one_video_under_two_ids_is_refused(three, tmp_path, other):
+    (tmp_path / "labels.csv").write_text(rows("a", range(5)) + rows(other, range(5, 10)))
+    with pytest.raises(InputError, match=f"both a and {other} name"):
+        three()
+    assert not (tmp_path / "store").exists()
+
+
 @pytest.mark.parametrize(
     "settings", [{}, {"face": None, "mouth": "landmarks", "frame_rate": 25}], ids=["crops", "light"]
 )
