@@ -2,6 +2,8 @@
 
 import math
 import os
+from collections import defaultdict
+from collections.abc import Iterable
 from contextlib import closing
 from pathlib import Path
 from typing import Self
@@ -17,6 +19,7 @@ from mmfuse_asd.scoring import StreamScorer
 from mmfuse_asd.turns import Track
 from mmfuse_asd.video import FaceReader
 from mmfuse_asd.video.background import run_ahead
+from mmfuse_asd.video.container import video_ids
 from mmfuse_asd.video.tracking import Boxes
 from mmfuse_asd.video.tracks import MAX_GAP
 
@@ -30,11 +33,14 @@ class SpeakerDetector:
     """
 
     def __init__(self, model: ROAMASD, *, device: str | torch.device | None = None) -> None:
+        if isinstance(model, str | os.PathLike):
+            raise TypeError(f"give a model, or load one with SpeakerDetector.from_pretrained({str(model)!r})")
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
         try:
             torch.empty(0, device=device)
         except (RuntimeError, AssertionError) as error:  # A CPU build of torch asserts.
-            raise InputError(f"the device {str(device)!r} cannot be used: {str(error).splitlines()[0]}") from error
+            cause = str(error).splitlines()[0].split(". ")[0]
+            raise InputError(f"the device {str(device)!r} cannot be used: {cause}") from error
         self.model = model.to(device).eval()
 
     @classmethod
@@ -63,14 +69,15 @@ class SpeakerDetector:
         Args:
             video: The file.
             tracks: Boxes to use instead of finding faces: an AVA-style CSV file, in which ``video_id`` is the
-                video's stem, or ``{id: (times [N], boxes [N, 4])}`` in seconds and fractions of the picture.
+                video's stem or the end of its path, or ``{id: (times [N], boxes [N, 4])}`` in seconds and fractions
+                of the picture.
             progress: Called now and then with the seconds done, and the length that the file states or None.
 
         Raises:
             InputError: The video or the boxes cannot be used.
         """
         path = Path(video)
-        boxes = GivenTracks(tracks).of(path) if isinstance(tracks, str | os.PathLike) else tracks
+        video_id, boxes = GivenTracks(tracks).of(path) if isinstance(tracks, str | os.PathLike) else ("", tracks)
         rule = self.model.config.preprocessing
         reader = FaceReader(path, rule, boxes)
 
@@ -107,7 +114,7 @@ class SpeakerDetector:
                 notes.append(f"no view of the mouth in {math.ceil(100 * hidden[name] / len(scores))}% of track {name}")
         if boxes and not found:
             raise InputError(f"{path}: none of the given boxes lies within the video's {reader.duration:.1f} s")
-        return Result(path.name, round(reader.duration, 6), notes, found, boxes is not None, path.absolute())
+        return Result(path.name, round(reader.duration, 6), notes, found, boxes is not None, path.absolute(), video_id)
 
 
 def _frames_without_mouth(clip: Clip) -> int:
@@ -116,19 +123,34 @@ def _frames_without_mouth(clip: Clip) -> int:
 
 
 class GivenTracks:
-    """The boxes in an AVA-style CSV file, or in a folder of them. Labels are not read."""
+    """The boxes in an AVA-style CSV file, or in a folder of them. Labels are not read.
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    Args:
+        path: The file or folder.
+        videos: All the videos that will be asked about, so that no two of them get the same rows.
+    """
+
+    def __init__(self, path: str | os.PathLike[str], videos: Iterable[Path] = ()) -> None:
         from mmfuse_asd.data.ava import read_ava  # pandas is slow to import
 
         self._path = path
-        self._videos = dict(iter(read_ava(Path(path), labels=False).groupby("video_id")))
+        groups = read_ava(Path(path), labels=False).groupby("video_id")
+        self._videos = {str(name).replace("\\", "/"): (str(name), rows) for name, rows in groups}
+        self._claims = defaultdict(list)
+        for video in videos:
+            self._claims[self._match(video)].append(video)
 
-    def of(self, video: Path) -> Boxes:
-        """Return the tracks whose ``video_id`` is this video's stem."""
+    def _match(self, video: Path) -> str | None:
+        return next((name for name in reversed(video_ids(video)) if name in self._videos), None)
+
+    def of(self, video: Path) -> tuple[str, Boxes]:
+        """Return the longest ``video_id`` that fits this video, and its tracks."""
         from mmfuse_asd.data.ava import tracks_of
 
-        if video.stem not in self._videos:
+        if (name := self._match(video)) is None:
             others = ", ".join(map(repr, list(self._videos)[:3])) + (", ..." if len(self._videos) > 3 else "")
             raise InputError(f"{video}: {self._path} has no row with the video_id {video.stem!r}, only {others}")
-        return tracks_of(self._videos[video.stem])
+        if rivals := [other for other in self._claims[name] if other != video]:
+            raise InputError(f"{video}: the video_id {name!r} also fits {rivals[0]}; give it as a path in {self._path}")
+        video_id, rows = self._videos[name]
+        return video_id, tracks_of(rows)

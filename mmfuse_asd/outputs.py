@@ -17,10 +17,12 @@ from unicodedata import normalize
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.files import atomic
 from mmfuse_asd.results import Progress, Result
-from mmfuse_asd.video.container import VIDEO_SUFFIXES
+from mmfuse_asd.video.container import VIDEO_SUFFIXES, video_ids
 
 RECEIPTS = ".mmfuse-asd"
 FORMAT = 1
+# File systems allow 255 bytes in a name, and ours add up to 39 to a stem.
+MAX_STEM = 216
 
 
 def find_videos(paths: Iterable[Path]) -> list[Path]:
@@ -47,9 +49,16 @@ def find_videos(paths: Iterable[Path]) -> list[Path]:
 
 def shared_stems(videos: Sequence[Path]) -> set[Path]:
     """Return the videos whose outputs would get one name, on any file system."""
-    keys = [normalize("NFC", video.stem).casefold() for video in videos]
+    keys = [normalize("NFC", _stem(video)).casefold() for video in videos]
     counts = Counter(keys)
     return {video for video, key in zip(videos, keys, strict=True) if counts[key] > 1}
+
+
+def distinct_ids(videos: Sequence[Path]) -> dict[Path, str]:
+    """Return for each video the shortest ``video_id`` that fits no other. That is its stem, unless they share it."""
+    fitting = {video: video_ids(video) for video in videos}
+    counts = Counter(name for names in fitting.values() for name in names)
+    return {video: next((name for name in names if counts[name] == 1), video.stem) for video, names in fitting.items()}
 
 
 class Outputs:
@@ -66,18 +75,19 @@ class Outputs:
     def __init__(self, video: Path, folder: Path, settings: str, *, shared_stem: bool, inputs: Set[Path]) -> None:
         self._video, self._folder, self._settings, self._inputs = video, folder, settings, inputs
         self._source = _digest(os.fsencode(_place(video)))
-        marked = f"{video.stem}-{self._source[:8]}"
-        plain = _read_receipt(folder, video.stem)
+        stem = _stem(video)
+        marked = f"{stem}-{self._source[:8]}"
+        plain = _read_receipt(folder, stem)
         if _read_receipt(folder, marked):
             self._name = marked
         elif plain.get("source") == self._source:
-            self._name = video.stem
+            self._name = stem
         elif shared_stem:
             self._name = marked
         else:
             # A video that was only moved keeps its name. Another video's outputs are left alone.
             taken = any((folder / name).exists() for name in plain.get("files", {}))
-            self._name = marked if taken and plain.get("contents") != self._contents else video.stem
+            self._name = marked if taken and plain.get("contents") != self._contents else stem
         self._files: dict[str, dict[str, str]] = _read_receipt(folder, self._name).get("files", {})
 
     @cached_property
@@ -119,6 +129,14 @@ class Outputs:
         receipt = {"format": FORMAT, "source": self._source, "contents": self._contents, "files": self._files}
         with atomic(self._folder / RECEIPTS / f"{self._name}.txt") as partial:
             partial.write_text(json.dumps(receipt), encoding="ascii")
+
+
+def _stem(video: Path) -> str:
+    """Return what a video's outputs are named after: its stem, less the characters that there is no room for."""
+    stem = video.stem
+    while len(os.fsencode(stem)) > MAX_STEM:
+        stem = stem[:-1]
+    return stem
 
 
 def _read_receipt(folder: Path, name: str) -> dict[str, Any]:

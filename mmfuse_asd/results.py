@@ -35,6 +35,7 @@ class Result:
         tracks: Its faces in order of appearance. There may be none.
         given_tracks: Whether the boxes were given rather than found.
         source: Where the video is, for the MP4 and the PNG. It is not saved.
+        video_id: What the CSV and the RTTM call the video. By default its stem.
     """
 
     video: str
@@ -43,6 +44,10 @@ class Result:
     tracks: list[Track]
     given_tracks: bool = False
     source: Path | None = field(default=None, compare=False)
+    video_id: str = ""
+
+    def __post_init__(self) -> None:
+        self.video_id = self.video_id or Path(self.video).stem
 
     def __repr__(self) -> str:
         return f"Result({self.video!r}, duration={self.duration}, {len(self.tracks)} tracks, notes={self.notes})"
@@ -74,7 +79,7 @@ class Result:
         return self._header() | {"tracks": [track.to_dict() for track in self.tracks]}
 
     def _header(self) -> dict[str, Any]:
-        names = ("video", "duration", "notes", "given_tracks")
+        names = ("video", "video_id", "duration", "notes", "given_tracks")
         return {"format": FORMAT} | {name: getattr(self, name) for name in names}
 
     def save(self, path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
@@ -110,7 +115,7 @@ class Result:
                 given = bool(record.get("given_tracks"))
                 if not np.isfinite(duration := float(record["duration"])):
                     raise ValueError("the duration must be finite")
-                return cls(name, duration, notes, tracks, given, source.absolute())
+                return cls(name, duration, notes, tracks, given, source.absolute(), str(record.get("video_id", "")))
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{path} is not a result of detect: {cause}") from error
@@ -126,19 +131,18 @@ class Result:
             file.write("]}\n")
 
     def _write_csv(self, path: Path) -> None:
-        stem = Path(self.video).stem
         with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
             writer = csv.writer(file)
             for track in self.tracks:
                 # The official metric tells rows apart by time and entity_id alone, so an id includes its video's.
                 video_id, entity_id = map(
-                    spreadsheet_safe, (stem, track.id if self.given_tracks else f"{stem}:{track.id}")
+                    spreadsheet_safe, (self.video_id, track.id if self.given_tracks else f"{self.video_id}:{track.id}")
                 )
                 for time, box, score in zip(track.times, track.boxes, track.speaking, strict=True):
                     writer.writerow([video_id, float(time), *box.tolist(), "SPEAKING_AUDIBLE", entity_id, float(score)])
 
     def _write_rttm(self, path: Path) -> None:
-        recording = re.sub(r'[\s"]', "_", Path(self.video).stem)
+        recording = re.sub(r'[\s"]', "_", self.video_id)
         lines = []
         for start, end, name in sorted((*turn, track.id) for track in self.tracks for turn in track.turns):
             speaker = re.sub(r'[\s"%]', lambda match: quote(match[0]), name)

@@ -1,5 +1,6 @@
 """A picture of who spoke when, with a face for each track."""
 
+import warnings
 from collections.abc import Sequence
 from contextlib import closing
 from pathlib import Path
@@ -35,7 +36,9 @@ def write_timeline(tracks: Sequence[Track], title: str, duration: float, source:
         axes.broken_barh([(start, end - start) for start, end in track.turns], (row + 0.1, 0.8), facecolor="#5cc878")
         place = {"xycoords": ("axes fraction", "data"), "box_alignment": (1.15, 0.5), "frameon": False}
         axes.add_artist(AnnotationBbox(OffsetImage(face, zoom=72 / DPI), (0, row + 0.5), **place))  # type: ignore[arg-type]
-    figure.savefig(path, format="png", dpi=DPI)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing from font")  # Matplotlib draws a box in its place.
+        figure.savefig(path, format="png", dpi=DPI)
 
 
 def _thumbnails(tracks: Sequence[Track], source: Path) -> list[np.ndarray]:

@@ -18,7 +18,7 @@ import cv2
 from mmfuse_asd.cli.messages import print_error, printable
 from mmfuse_asd.cli.running import own_device, place, progress_bar, ranks_together
 from mmfuse_asd.errors import InputError
-from mmfuse_asd.outputs import Outputs, find_videos, shared_stems
+from mmfuse_asd.outputs import Outputs, distinct_ids, find_videos, shared_stems
 from mmfuse_asd.results import FORMATS, Result
 from mmfuse_asd.video.frames import Video
 from mmfuse_asd.video.networks import networks
@@ -41,7 +41,7 @@ def run(
     cv2.setNumThreads(1)
     videos = find_videos(paths)
     inputs = {path.resolve() for path in [*videos, *([tracks, *tracks.glob("*")] if tracks else [])]}
-    job = _Job(out, kinds, model, tracks, device, force, inputs, shared_stems(videos))
+    job = _Job(out, kinds, model, tracks, device, force, inputs, shared_stems(videos), distinct_ids(videos))
     rank, ranks = place()
     if ranks > 1:
         # Dealt by size, so that the ranks finish at about the same time.
@@ -64,6 +64,7 @@ class _Job:
     force: bool
     inputs: set[Path]
     shared_stems: set[Path]
+    ids: dict[Path, str]
 
     @cached_property
     def _tools(self) -> "tuple[SpeakerDetector, GivenTracks | None, str]":
@@ -78,7 +79,7 @@ class _Job:
         gc.freeze()
         gc.enable()
 
-        given = GivenTracks(self.tracks) if self.tracks else None
+        given = GivenTracks(self.tracks, self.ids) if self.tracks else None
         detector = SpeakerDetector.from_pretrained(self.model, device=own_device(self.device))
         if not detector.model.config.preprocessing.needs_crops:
             torch.set_num_threads(1)  # Such a model is light, and its idle threads would spin on the tracker's cores.
@@ -109,9 +110,9 @@ class _Job:
     def _process(
         self, video: Path, label: str, detector: "SpeakerDetector", given: "GivenTracks | None", identity: str
     ) -> None:
-        boxes = given.of(video) if given else None
+        given_id, boxes = given.of(video) if given else (None, None)
         rows = {name: [values.tolist() for values in track] for name, track in (boxes or {}).items()}
-        settings = json.dumps([version("mmfuse"), identity, video.name, rows], sort_keys=True)
+        settings = json.dumps([version("mmfuse"), identity, video.name, given_id, rows], sort_keys=True)
         outputs = Outputs(video, self.out, settings, shared_stem=video in self.shared_stems, inputs=self.inputs)
         missing = [kind for kind in self.kinds if not outputs.is_finished(kind) or self.force]
         if not missing:
@@ -122,6 +123,7 @@ class _Job:
         else:
             with progress_bar(label) as progress:
                 result = detector(video, tracks=boxes, progress=progress)
+            result.video_id = given_id or self.ids[video]
         for kind in missing:
             with progress_bar(f"{label}: writing {kind}") as progress:
                 kept = outputs.write(result, kind, progress)

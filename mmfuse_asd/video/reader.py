@@ -26,6 +26,8 @@ DELAY, STRIDE = MAX_GAP + SMOOTHING + 0.1, 0.5
 # Streams rarely start and end together, so a shorter lack is not worth a note.
 NOTABLE = 0.2
 MAX_SPANS_NOTED = 5
+# Lips move with 4 to 5 syllables a second, which fewer frames than this cannot follow.
+MIN_RATE = 8
 
 
 class Stretch(NamedTuple):
@@ -135,6 +137,8 @@ class FaceReader:
             notes.append(f"no picture from {video.end:.1f} s on, though the file states {video.stated_duration:.1f} s")
         if self.duration < 1:
             notes.append(f"the video lasts only {self.duration:.1f} s, so its scores rest on little context")
+        if video.rate < MIN_RATE:
+            notes.append(f"the frame rate is only {video.rate:.3g} a second, so speech may be missed")
         blanks = [(first, last + 1 / video.rate) for first, last in self._blanks]
         notes += _describe("the picture is blank", blanks)
         for name, damage in (("video", video.damage), ("audio", audio.damage)):

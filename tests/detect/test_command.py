@@ -16,6 +16,7 @@ from tiny import tiny_model
 
 from mmfuse_asd import Result, SpeakerDetector
 from mmfuse_asd.cli import main
+from mmfuse_asd.data.ava import read_ava
 
 LIGHT = {"face": None, "mouth": "landmarks", "frame_rate": 25}
 COMMAND = ["-m", "mmfuse_asd.cli", "detect", "--model", "model"]
@@ -103,6 +104,42 @@ def test_videos_with_one_stem_keep_their_own_results(detect, calls):
     assert sorted(Result.load(path).duration for path in Path("out").glob("talk*.json")) == [0.4, 0.6]
     for videos in (["b/talk.mp4"], ["talk.mp4"], ["b/talk.mp4", "talk.mp4"]):
         assert detect(*videos, "--out", "out")[1].count("already done") == len(videos)
+
+
+def test_videos_with_one_stem_get_ids_of_their_own(detect):
+    for path in ("a/cam.mp4", "b/cam.mp4", "b/cam.MOV"):
+        copy("talk.mp4", path)
+    detect("a", "b", "talk.mp4", "--out", "out")
+    detect("a", "b", "talk.mp4", "--out", "out", "--format", "csv")  # From the JSON.
+    rows = read_ava("out", scores=True)
+    assert set(rows["video_id"]) == {"a/cam", "b/cam.mp4", "cam.MOV", "talk"}
+    assert set(rows["entity_id"]) == {f"{name}:0" for name in rows["video_id"]}
+
+
+def test_given_rows_go_to_the_one_video_that_their_id_fits(detect):
+    def run(*ids):
+        Path("boxes.csv").write_text("".join(f"{name},0.2,0.2,0.2,0.6,0.8,0,of {name}\n" for name in ids))
+        return detect("a", "b", "talk.mp4", "--tracks", "boxes.csv", "--format", "csv", "--out", "out")
+
+    copy("talk.mp4", "a/cam.mp4")
+    copy("longer.mp4", "b/cam.mp4")
+    status, _, errors = run("cam", "talk")
+    assert status == 1 and errors.count("'cam' also fits") == 2 and names("out") == ["talk.csv"]
+    ids = ["cam", r"b\cam", "talk.mp4"]
+    assert run(*ids)[0] == 0
+    rows = read_ava("out", scores=True)
+    assert dict(zip(rows["video_id"], rows["entity_id"], strict=True)) == {name: f"of {name}" for name in ids}
+    result = SpeakerDetector.from_pretrained("model")("b/cam.mp4", tracks="boxes.csv")
+    assert (result.video_id, result.tracks[0].id) == (r"b\cam", r"of b\cam")
+
+
+def test_the_longest_names_leave_room_for_their_outputs(detect):
+    for last in "ab":
+        copy("talk.mp4", f"in/{'会' * 83}{last}.mp4")
+    assert detect("in", "--out", "in", "--format", "json,rttm")[0] == 0
+    next(Path("in").glob("*.rttm")).write_text("corrected")
+    assert detect("in", "--out", "in", "--format", "json,rttm")[0] == 0
+    assert len(names("in")) == 2 + 4 + 1
 
 
 def test_a_rerun_skips_only_what_is_finished_for_the_same_input_and_settings(detect):

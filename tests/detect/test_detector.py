@@ -151,3 +151,15 @@ def test_memory_holds_neither_crops_nor_audio(tmp_path, face_throughout):
 def test_an_unusable_device_is_named():
     with pytest.raises(InputError, match="'cuda:99'"):
         SpeakerDetector(tiny_model(**LIGHT), device="cuda:99")
+
+
+def test_a_name_in_place_of_a_model_says_how_to_load_it():
+    with pytest.raises(TypeError, match=r"from_pretrained\('small'\)"):
+        SpeakerDetector("small")
+
+
+@pytest.mark.parametrize(("fps", "noted"), [(5, True), (10, False)])
+def test_too_few_frames_to_follow_lips_are_noted(tmp_path, fps, noted):
+    path = write_video(tmp_path / "a.mkv", two_faces(1, fps), fps=fps, sound=noise(1))
+    notes = SpeakerDetector(tiny_model(**LIGHT))(path).notes
+    assert notes == ["the frame rate is only 5 a second, so speech may be missed"] * noted

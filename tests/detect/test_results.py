@@ -33,7 +33,8 @@ def result(tmp_path):
 
 def test_format_1_opens(tmp_path):
     (tmp_path / "talk.json").write_text(FORMAT_1)
-    assert Result.load(tmp_path / "talk.json").to_dict() == json.loads(FORMAT_1) | {"given_tracks": False}
+    defaults = {"given_tracks": False, "video_id": "talk"}
+    assert Result.load(tmp_path / "talk.json").to_dict() == json.loads(FORMAT_1) | defaults
 
 
 @pytest.mark.parametrize(
@@ -128,6 +129,12 @@ def test_png_shows_each_face_and_its_speech(tmp_path, result):
     assert green == pytest.approx([0.46, 0], abs=0.02)
     face = cv2.resize(scene((80, 120, 90))[60:180, 20:140], (33, 33), interpolation=cv2.INTER_AREA)
     assert all(cv2.matchTemplate(row[:, :100], face, cv2.TM_CCOEFF_NORMED).max() > 0.8 for row in rows)
+
+
+@pytest.mark.filterwarnings("error")
+def test_a_name_in_a_script_that_the_font_lacks_is_drawn_quietly(tmp_path, result):
+    Result("会議.mp4", 2.0, [], result.tracks, source=result.source).save(tmp_path / "a.png")
+    assert cv2.imread(str(tmp_path / "a.png")).shape[1] == 1400
 
 
 def test_saving_never_replaces_the_video(tmp_path):
