@@ -47,8 +47,6 @@ class Bench:
         model = ROAMASD.from_preset("paper", pretrained=False, modality_dropout=None, audio_model=options.whisper)
         self.plain = PlainModel(model).to(DEVICE)
         self.ours = model.use_bfloat16().to(DEVICE)
-        if options.compile:
-            self.ours.compile_resnets()
 
     def batch(self, clips, **options):
         return {name: value.to(DEVICE) for name, value in collate(clips, self.ours.config, **options).items()}
@@ -150,7 +148,6 @@ def main():
     parser.add_argument("--batch", type=int, default=28 if gpu else 7, help="training clips; a multiple of 7")
     parser.add_argument("--repeats", type=int, default=10 if gpu else 2)
     parser.add_argument("--whisper", default="openai/whisper-large-v3", help="the model whose sizes to use")
-    parser.add_argument("--compile", action="store_true", help="compile our ResNets, during the first repeat")
     parser.add_argument("--cpu-time", action="store_true", help="use one thread and its CPU time, on a busy machine")
     options = parser.parse_args()
     if unknown := set(options.cases) - set(cases):

@@ -70,6 +70,8 @@ class ModelConfig:
         for name in ("slopes", "attention_window"):
             if (values := getattr(self, name)) is not None:
                 object.__setattr__(self, name, tuple(values))
+        if self.modality_dropout and not isinstance(self.modality_dropout, Mapping):
+            raise InputError(f"modality_dropout is {self.modality_dropout!r}; give rates such as {_DROPOUT}, or None")
         object.__setattr__(self, "modality_dropout", dict.fromkeys(_DROPOUT, 0.0) | dict(self.modality_dropout or {}))
         inputs = tuple(name for name in self.inputs.values() if name in VISUAL_INPUTS)
         object.__setattr__(self, "preprocessing", replace(self.preprocessing, inputs=inputs))
@@ -137,7 +139,9 @@ class ModelConfig:
         # Whole fields go first, so that an option applies to the encoder that the same call chooses.
         for key, value in sorted(changes.items(), key=lambda change: change[0] not in record):
             stream, _, option = key.partition("_")
-            if key in record:
+            if key == "modality_dropout" and not value:
+                record[key] = None
+            elif key in record:
                 record[key] = _merge(record[key], value.to_dict() if isinstance(value, Preprocessing) else value)
             elif key in record["preprocessing"] and key != "inputs":
                 record["preprocessing"][key] = value

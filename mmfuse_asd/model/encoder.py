@@ -101,6 +101,10 @@ def encoder_options(settings: Mapping[str, Any]) -> dict[str, Any]:
     defaults = {p.name: p.default for p in named if p.name != "pretrained"}
     if unknown := sorted(set(options) - set(defaults)):
         raise InputError(f"encoder {name!r} has no option {', '.join(unknown)}; it has {', '.join(defaults)}")
+    for key, value in options.items():
+        # Text such as "false" would otherwise count as true.
+        if isinstance(value, str) and isinstance(defaults[key], int | float | tuple):
+            raise InputError(f"option {key} of encoder {name!r} is the text {value!r}; give it like {defaults[key]!r}")
     options = defaults | options
     if missing := [key for key, value in options.items() if value is inspect.Parameter.empty]:
         raise InputError(f"encoder {name!r} needs the option {', '.join(missing)}")

@@ -14,7 +14,6 @@ from mmfuse_asd.errors import InputError
 from mmfuse_asd.model import storage
 from mmfuse_asd.model.config import ModelConfig
 from mmfuse_asd.model.encoder import Encoder, PretrainedEncoder, build_encoder
-from mmfuse_asd.model.frames import FrameNetwork
 from mmfuse_asd.model.head import Head
 from mmfuse_asd.model.inputs import check_frames, check_times, check_waveform, full_mask
 from mmfuse_asd.model.layers import unpack, zero_absent
@@ -242,16 +241,6 @@ class ROAMASD(nn.Module):
             for module in encoder.modules() if isinstance(encoder, PretrainedEncoder) else ():
                 if isinstance(module, nn.Linear) and not module.weight.requires_grad:
                     module.bfloat16()
-        return self
-
-    def compile_resnets(self, **options: Any) -> Self:
-        """Compile the face and mouth ResNets, with the options of ``torch.compile``. The first calls take a minute.
-
-        They are the parts that gain, and their shapes depend on the data only through the number of frames.
-        """
-        for module in self.modules():
-            if isinstance(module, FrameNetwork):
-                module.compile(**options)
         return self
 
     @classmethod

@@ -166,7 +166,7 @@ def test_every_trained_parameter_gets_a_gradient_whatever_is_absent(absent, fram
         assert parameter.grad.isfinite().all() if parameter.requires_grad else parameter.grad is None, name
 
 
-@pytest.mark.parametrize(("rates", "face", "mouth"), [({}, 0.85, 0.85), ({"face": 0.5}, 0.5, 0.85), (None, 1, 1)])
+@pytest.mark.parametrize(("rates", "face", "mouth"), [({"face": 0.5}, 0.5, 0.85), (None, 1, 1), ({}, 1, 1)])
 def test_training_drops_visual_streams_independently_and_before_their_encoders(rates, face, mouth):
     model = tiny_model(modality_dropout=rates).train()
     sizes = record_batch_sizes(model)
@@ -204,15 +204,6 @@ def test_bfloat16_stays_close_to_float32(variant, autocast):
     with torch.autocast("cpu", torch.bfloat16, enabled=autocast):
         found = predict(copy.deepcopy(model).use_bfloat16(), *mates)
     torch.testing.assert_close(found, predict(model, *mates), atol=0.02, rtol=0)
-
-
-def test_resnets_compile_whole_and_not_again_for_each_length():
-    graphs = []
-    model, lengths = tiny_model(), (5, 7, 9, 11)
-    expected = [predict(model, random_clip(frames)) for frames in lengths]
-    model.compile_resnets(backend=lambda graph, _: graphs.append(graph) or graph, fullgraph=True)
-    torch.testing.assert_close([predict(model, random_clip(frames)) for frames in lengths], expected)
-    assert len(graphs) == 4  # For each ResNet, the first length and then any length.
 
 
 def test_probabilities_are_the_softmax_until_calibrated():
