@@ -96,7 +96,7 @@ class MouthEncoder(PretrainedEncoder):
 def _read_checkpoint(path: Path) -> dict[str, Tensor]:
     """Return the encoder's tensors under the names of the newer layout."""
     if not path.is_file():
-        raise InputError(f"{path} is missing: set mouth_weights to {_CHECKPOINT}")
+        raise InputError(f'{path} is missing: set mouth_weights ("weights" in config.json) to {_CHECKPOINT}')
     try:
         state = read_safetensors(path) if path.suffix == ".safetensors" else torch.load(path, "cpu", weights_only=True)
     except (RuntimeError, OSError, EOFError, LookupError, pickle.UnpicklingError) as error:

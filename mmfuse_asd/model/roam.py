@@ -15,7 +15,7 @@ from mmfuse_asd.model import storage
 from mmfuse_asd.model.config import ModelConfig
 from mmfuse_asd.model.encoder import Encoder, PretrainedEncoder, build_encoder
 from mmfuse_asd.model.head import Head
-from mmfuse_asd.model.inputs import check_frames, check_times, check_waveform, full_mask
+from mmfuse_asd.model.inputs import check_audio_start, check_frames, check_times, check_waveform, full_mask
 from mmfuse_asd.model.layers import unpack, zero_absent
 from mmfuse_asd.model.tensors import check_tensors, fingerprint
 from mmfuse_asd.preprocessing import SAMPLE_RATE
@@ -191,6 +191,7 @@ class ROAMASD(nn.Module):
             raise ValueError(f"the model has no stream {unknown[0]!r}; it has {', '.join(self.encoders)}")
         tokens = {name: self._project(name, stream) for name, stream in streams.items()}
         if "audio" in tokens:
+            check_audio_start(tokens["audio"], times, frame_mask)
             tokens["audio"] = _audio_per_clip(tokens["audio"], audio_index, len(times))
         if self.synchrony is not None and "audio" in tokens and "mouth" in tokens:
             tokens["sync"] = self.synchrony(tokens["audio"], tokens["mouth"])
@@ -327,8 +328,4 @@ def _audio_per_clip(audio: Stream, index: Tensor | None, clips: int) -> Stream:
         index = torch.zeros(clips, dtype=torch.long, device=audio.features.device)
     if index.shape != (clips,):
         raise ValueError(f"audio_index is {list(index.shape)}; it must be [{clips}], a row of waveform for each clip")
-    features, mask = audio.features[index], audio.present[index]
-    if audio.rate is None or isinstance(audio.start, Tensor):
-        return Stream(features, audio.times.expand(rows, length)[index], mask=mask)
-    # In this form the fusion notices a start that was left at 0 while the frames lie far away.
-    return Stream(features, rate=audio.rate, start=audio.start, mask=mask)
+    return Stream(audio.features[index], audio.times.expand(rows, length)[index], mask=audio.present[index])

@@ -62,7 +62,11 @@ class WhisperEncoder(PretrainedEncoder):
         if not pretrained and (sizes or model == _LARGE):
             settings = dict(sizes or _LARGE_SIZES)
         else:
-            folder = find_folder(model, _FILES if pretrained else _FILES[:1], revision)
+            try:
+                folder = find_folder(model, _FILES if pretrained else _FILES[:1], revision)
+            except InputError as error:
+                advice = "pass audio_model, or in a saved model's config.json edit the audio encoder's \"model\""
+                raise InputError(f"cannot find the frozen Whisper ({advice}): {error}") from error
             settings = _read_config(folder)
             if Path(model).expanduser().is_dir():
                 self.source = {"model": str(folder.absolute())}

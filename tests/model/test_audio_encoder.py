@@ -94,7 +94,7 @@ def rewrite_config(folder, **changes):
         (lambda folder: (folder / "config.json").unlink(), "cannot read .*config.json"),
         (lambda folder: rewrite_config(folder, encoder_layers=2), "15 missing, such as layers.1"),
         (lambda folder: rewrite_config(folder, model_type="bert"), "does not describe a Whisper"),
-        (lambda folder: folder.rename(folder.with_name("moved")), "neither a folder nor a Hub id"),
+        (lambda folder: folder.rename(folder.with_name("moved")), "pass audio_model.*neither a folder nor a Hub id"),
     ],
 )
 def test_a_damaged_folder_never_gives_random_weights(damage, message, whisper_folder):

@@ -111,7 +111,7 @@ def test_a_saved_download_page_is_not_taken_for_a_checkpoint(mouth_file):
 
 @pytest.mark.parametrize("weights", [None, "nowhere.pth"])
 def test_frozen_weights_are_never_random_by_accident(weights):
-    with pytest.raises(InputError, match="set mouth_weights to vsr_trlrs2lrs3vox2avsp_base"):
+    with pytest.raises(InputError, match=r"set mouth_weights .*to vsr_trlrs2lrs3vox2avsp_base"):
         MouthEncoder(weights, **SIZES)
 
 

@@ -84,11 +84,12 @@ def test_only_time_differences_matter():
     torch.testing.assert_close(predict(model, random_clip(start=86400.0)), predict(model, random_clip()))
 
 
-def test_a_forgotten_audio_start_is_an_error():
+@pytest.mark.parametrize("start", [-5.0, 0.6, 900.0])
+def test_a_forgotten_audio_start_is_an_error(start):
     model = lively("light")
-    batch = collate([random_clip(start=900.0)], model.config)
+    batch = collate([random_clip(), random_clip(start=start)], model.config)
     del batch["audio_start"]
-    with pytest.raises(ValueError, match="starts at the default"):
+    with pytest.raises(ValueError, match="audio_start is at its default"):
         model(**batch)
 
 
@@ -239,6 +240,14 @@ def test_wrong_inputs_are_named(change, message):
     model = tiny_model()
     with pytest.raises(ValueError, match=message):
         model(**collate([random_clip(), random_clip()], model.config) | change)
+
+
+@pytest.mark.parametrize("name", ["times", "frame_mask", "waveform", "audio_mask", "face", "mouth_mask"])
+def test_an_array_in_place_of_a_tensor_is_named(name):
+    model = tiny_model()
+    batch = collate([random_clip()], model.config)
+    with pytest.raises(TypeError, match=f"{name} is of type ndarray"):
+        model.predict(**batch | {name: batch[name].numpy()})
 
 
 @register_encoder("test_brightness")
