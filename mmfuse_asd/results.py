@@ -49,6 +49,10 @@ class Result:
     def __post_init__(self) -> None:
         self.video_id = self.video_id or Path(self.video).stem
 
+    def __post_init__(self) -> None:
+        for track in self.tracks:
+            track.video_end = self.duration
+
     def __repr__(self) -> str:
         return f"Result({self.video!r}, duration={self.duration}, {len(self.tracks)} tracks, notes={self.notes})"
 

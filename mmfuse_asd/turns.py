@@ -1,5 +1,6 @@
 """A face's speaking probabilities, and the turns that they make."""
 
+import math
 from dataclasses import dataclass
 from typing import Any
 
@@ -21,19 +22,23 @@ class Track:
         times: ``[N]`` seconds from the start of the file.
         boxes: ``[N, 4]``: x1, y1, x2, y2 as fractions of the upright picture.
         speaking: ``[N]`` probabilities.
+        video_end: No turn lasts beyond this. A result sets it to its duration.
     """
 
     id: str
     times: np.ndarray
     boxes: np.ndarray
     speaking: np.ndarray
+    video_end: float = math.inf
 
     @property
     def ends(self) -> np.ndarray:
         """``[N]``: when each frame gives way to the next."""
         steps = np.diff(self.times, append=np.inf)
         usual = frame_length(self.times)
-        return (self.times + np.where(steps > HOLE, usual if usual <= HOLE else 0.04, steps)).round(6)
+        ends = self.times + np.where(steps > HOLE, usual if usual <= HOLE else 0.04, steps)
+        # A given row may lie just past the video, and keeps its length.
+        return np.where(self.times < self.video_end, ends.clip(max=self.video_end), ends).round(6)
 
     @property
     def turns(self) -> list[tuple[float, float]]:

@@ -152,3 +152,8 @@ def test_summary_says_who_spoke_when(result):
         "  track 1 (seen 0.0-1.2 s) does not speak",
         "  note: no audio from 0.0 to 0.4 s",
     ]
+
+
+def test_a_turn_on_sparse_boxes_ends_with_the_video():
+    track = Track("a", np.array([0, 0.5, 0.9]), np.zeros((3, 4)), np.ones(3))
+    assert Result("a.mp4", 1.0, [], [track]).tracks[0].turns == [(0.0, 1.0)]
