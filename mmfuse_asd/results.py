@@ -48,8 +48,6 @@ class Result:
 
     def __post_init__(self) -> None:
         self.video_id = self.video_id or Path(self.video).stem
-
-    def __post_init__(self) -> None:
         for track in self.tracks:
             track.video_end = self.duration
 
