@@ -75,7 +75,9 @@ def backward(
     with torch.cuda.device_of(q):
         dq = token_major(q)
         parts = lse.new_empty(*lse.shape[:2], lse.shape[2] // tiling.queries.rows) if learn_slopes else None
-        run(tiling.queries, (q, grad), (k, v), queries, keys, (near, spans), (dq, None, parts))
+        # The slope gradient's sums would not fit under a cap on registers.
+        tiles = tiling.queries._replace(registers=255) if learn_slopes else tiling.queries
+        run(tiles, (q, grad), (k, v), queries, keys, (near, spans), (dq, None, parts))
         near = None if near is None else torch.searchsorted(queries.times, keys.times)
         spans = None if spans is None else _transposed(spans, k.shape[2])
         dk, dv = token_major(k), token_major(v)
@@ -118,9 +120,8 @@ def _pack(x: Tensor, y: Tensor, side: Side, tiles: Tiles, norms: Tensor | None =
     shape = (batch, heads, size, padded_dim(dim))
     packed = x.new_empty(shape), x.new_empty(shape), x.new_empty(clocks, 4, size, dtype=torch.float32)
     grid = (batch * heads * size // tiles.columns,)
-    pack[grid](
-        x, y, *side, *packed, norms, batch, heads, clocks, count, *_layout(x, y), tiles.columns, enable_fp_fusion=True
-    )
+    options = {"num_warps": 8 if shape[3] > 64 else 4, "enable_fp_fusion": True}
+    pack[grid](x, y, *side, *packed, norms, batch, heads, clocks, count, *_layout(x, y), tiles.columns, **options)
     return packed
 
 
