@@ -7,6 +7,7 @@ copyright = "The mmfuse authors"
 extensions = ["myst_parser", "sphinx.ext.autodoc", "sphinx.ext.doctest", "sphinx.ext.napoleon"]
 exclude_patterns = ["_build", "_commands.md", "speed"]
 html_theme = "furo"
+smartquotes = False  # it would turn the "--" of options into a dash
 html_title = "mmfuse"
 myst_enable_extensions = ["dollarmath"]
 myst_heading_anchors = 3

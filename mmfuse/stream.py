@@ -43,7 +43,7 @@ class Stream:
         self.start = start
         self.mask = mask
         self._times = times
-        if isinstance(start, np.float32 | np.float16):  # as a tensor, it is checked for what it has lost
+        if isinstance(start, (np.float32, np.float16)):  # as a tensor, it is checked for what it has lost
             self.start = torch.as_tensor(start, device=clock_device(features.device))
         self._check("the stream")
         # Compilers and `torch.load` take no numpy scalars.

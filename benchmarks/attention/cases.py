@@ -6,7 +6,6 @@ import torch
 
 from mmfuse import JointFusion, Stream
 
-TIME_UNIT = 0.04
 RATES = {"audio": 50, "face": 25, "mouth": 25}  # with queries at 25, ROAM-ASD's 125 tokens a second
 
 
@@ -18,6 +17,7 @@ class Case:
     dim: int = 64
     dtype: torch.dtype | None = None  # bfloat16 on a GPU, float32 on a CPU
     ragged: bool = False  # clips of 1 s up to `seconds`, with modality dropout and new lengths at each step
+    time_unit: float = 0.04
     uneven: bool = False
     learn_slopes: bool = False
 
@@ -43,7 +43,8 @@ SUITES = {
     | {"fp16": Case(37, 5, dtype=torch.float16), "fp32": Case(37, 5, dtype=torch.float32), "2 s": Case(2)},
     "cpu": {f"{seconds} s": Case(seconds) for seconds in (2, 5, 10, 30, 60, 120)}
     | {"ragged x 8": Case(15, 8, ragged=True)},
-    "cpu-long": {f"{seconds} s": Case(seconds, heads=1) for seconds in (600, 1200, 2400)},
+    # A quarter of the time unit, so that clips outgrow the band at lengths that a CPU can repeat.
+    "cpu-long": {f"{seconds} s": Case(seconds, time_unit=0.01) for seconds in (300, 600, 1200)},
     "cpu-untuned": {name: Case(7, 3, **change) for name, change in _UNTUNED.items()}
     | {
         "bf16": Case(7, 3, dtype=torch.bfloat16),
@@ -70,7 +71,7 @@ def make_fusion(case: Case, dtype: torch.dtype, device: torch.device, **options)
     torch.manual_seed(0)
     width = case.heads * case.dim
     options |= {"dim": width, "heads": case.heads, "learn_slopes": case.learn_slopes}
-    return JointFusion(dict.fromkeys(RATES, width), time_unit=TIME_UNIT, **options).to(device, dtype)
+    return JointFusion(dict.fromkeys(RATES, width), time_unit=case.time_unit, **options).to(device, dtype)
 
 
 def make_batch(case: Case, dtype: torch.dtype, device: torch.device, seed: int) -> Batch:

@@ -8,7 +8,9 @@ from typer import Argument, Exit, Option
 
 def detect(
     videos: Annotated[list[Path], Argument(metavar="VIDEO", help="Local video files, or folders of them.")],
-    out: Annotated[Path, Option(metavar="DIR", help="Where to write <video stem>.<format>.")] = Path(),
+    out: Annotated[
+        Path, Option(metavar="DIR", help="The folder for the outputs, which are named after the videos.")
+    ] = Path(),
     formats: Annotated[
         list[str] | None, Option("--format", metavar="LIST", help="Any of json,csv,rttm,mp4,png.  [default: json]")
     ] = None,

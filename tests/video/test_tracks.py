@@ -152,6 +152,7 @@ def test_late_boxes_are_reached_by_seeking_and_those_past_the_end_are_noted(tmp_
     np.testing.assert_array_equal(a.clip.audio, noise(60)[48 * RATE : 58 * RATE])
     assert b.times.tolist() == [59, 59.8]
     assert reader.notes() == [
+        "the frame rate is only 5 a second, so speech may be missed",
         "2 of the 4 boxes of track b lie outside the video",
         "the boxes of track c are over 1 s apart, so the frames between them were not used",
     ]
