@@ -169,18 +169,19 @@ def _other_face(motion: Tensor) -> Tensor:
     def normal(*shape: int) -> Tensor:
         return torch.randn(clips, *shape, device=motion.device)
 
-    blend, jitter = torch.rand(2, clips, 1, 1, device=motion.device)
+    blend, jitter, drift = torch.rand(3, clips, 1, 1, device=motion.device)
     motion = motion * (0.3 * normal(1, 1) + 0.2 * normal(1, width)).exp()
     motion = motion + 0.5 * blend * motion @ normal(width, width) / width**0.5
     # A mesh errs in shapes that a mouth can make, so jitter is drawn from the batch's own frames.
     shapes = motion.flatten(0, 1)[torch.randint(clips * frames, (clips, frames), device=motion.device)]
-    return motion + 0.3 * jitter**2 * (normal(frames, width) + shapes * normal(frames, 1))
+    slow = F.interpolate(shapes[:, ::12].mT, frames, mode="linear").mT  # Smiles and turns of the head.
+    return motion + 0.5 * jitter**3 * (normal(frames, width) + shapes * normal(frames, 1)) + drift**2 * slow
 
 
 SMALL = ModelConfig(
-    audio={"name": "logmel", "depth": 3, "augment": True},
+    audio={"name": "logmel", "hidden": 128, "depth": 3, "augment": True},
     face=None,
-    mouth={"name": "landmarks", "depth": 3, "augment": True},
+    mouth={"name": "landmarks", "hidden": 128, "depth": 3, "augment": True},
     dim=48,
     depth=1,
     heads=2,
@@ -190,5 +191,6 @@ SMALL = ModelConfig(
     head_dim=32,
     head_heads=2,
     head_ffn_dim=64,
+    modality_dropout={"audio": 0.15, "zeroed_audio": 0.10, "mouth": 0.05},
     preprocessing=Preprocessing(frame_rate=25),
 )

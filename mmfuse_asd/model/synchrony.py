@@ -9,7 +9,7 @@ from mmfuse_asd.model.layers import zero_absent
 from mmfuse_asd.model.light import sum_around
 
 #: The most frames by which sound may lead or trail the picture.
-MAX_LAG = 5
+MAX_LAG = 6
 _MAX_GAP = 0.1
 # Frames of past and future to pool. One-sided spans keep the edges of a turn sharp. The last one picks the lag.
 _SPANS = ((2, 2), (12, 0), (0, 12), (30, 0), (0, 30), (50, 50))
@@ -18,8 +18,8 @@ _SPANS = ((2, 2), (12, 0), (0, 12), (30, 0), (0, 30), (50, 50))
 class Synchrony(nn.Module):
     """Pools the cosine similarity of audio and mouth features at each lag over spans of several lengths.
 
-    One frame says little about whose voice it is, and a recording's lag is unknown but steady. Attention could learn
-    to sum evidence lag by lag, but not from an hour of video.
+    One frame says little about whose voice it is, and a recording's lag is unknown but steady. Summing the evidence
+    lag by lag is built in, so that attention need not learn it from an hour of video.
     """
 
     def __init__(self, dim: int) -> None:
@@ -38,7 +38,7 @@ class Synchrony(nn.Module):
         means = 5 * sums / counts[..., None] - 1
         lag = torch.arange(-MAX_LAG, MAX_LAG + 1, device=sums.device).abs() / MAX_LAG
         features = [(means * belief).sum(-1), means.amax(-1), means.mean(-1), counts.log() - 3, (belief * lag).sum(-1)]
-        return Stream(self.embed(torch.cat(features, -1).to(self.embed[0].weight.dtype)), mouth.times, mask=both)
+        return Stream(self.embed(torch.cat(features, -1).to(mouth.features.dtype)), mouth.times, mask=both)
 
 
 def contrastive_loss(audio: Stream, mouth: Stream, lags: Tensor, paired: Tensor) -> Tensor:

@@ -34,9 +34,15 @@ def _sound(path: Path) -> np.ndarray:
 
 def draw_noise(files: Sequence[Path], samples: int, rng: np.random.Generator) -> np.ndarray:
     """Return a stretch of one of the files, looped if it is too short."""
-    sound = _sound(files[rng.integers(len(files))])
+    sound = _sound(files[int(rng.integers(len(files)))])
     start = rng.integers(len(sound))
     return np.resize(np.concatenate([sound[start : start + samples], sound[: min(start, samples)]]), samples)
+
+
+def draw_foreground(files: Sequence[Path], samples: int, rng: np.random.Generator) -> np.ndarray:
+    """Return noise to stand in for speech: at another pitch, and mostly from long files, which hold more variety."""
+    file = max((files[index] for index in rng.integers(len(files), size=6)), key=lambda path: path.stat().st_size)
+    return cv2.resize(draw_noise([file], int(samples * rng.uniform(0.6, 1.6)) + 1, rng)[None], (samples, 1))[0]
 
 
 def mix(audio: np.ndarray, other: np.ndarray, snr: float) -> np.ndarray:
@@ -59,6 +65,7 @@ def vary_picture(clip: Clip, rng: np.random.Generator) -> Clip:
     if choice == 0 or clip.face is None:
         return clip
     side = clip.face.shape[1]
+    warp: np.ndarray
     if choice == 2:
         zoom = 1 / rng.uniform(0.7, 1)
         warp = np.column_stack([zoom * np.eye(2), -rng.uniform(0, (zoom - 1) * (side - 1), 2)])

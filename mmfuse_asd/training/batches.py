@@ -16,7 +16,7 @@ from mmfuse_asd.data.store import Store, StoredTrack
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.model import ModelConfig, collate
 from mmfuse_asd.scoring import cut_to_cell
-from mmfuse_asd.training.augment import draw_noise, find_noise, mix, vary_picture
+from mmfuse_asd.training.augment import draw_foreground, draw_noise, find_noise, mix, vary_picture
 from mmfuse_asd.training.config import TrainConfig
 from mmfuse_asd.training.splice import Splicer
 
@@ -52,6 +52,8 @@ class Batches:
         self.sizes = [[sum(int((t.labels >= low).sum()) for t in group) for low in (0, 1)] for group in tracks]
         if not any(speaking for _, speaking in self.sizes):
             raise InputError("no frame of the training stores is labelled as speaking")
+        if all(labelled == speaking for labelled, speaking in self.sizes) and not config.augment.splice:
+            raise InputError("every labelled frame of the training stores is speaking; label some as not speaking too")
         self.splicers: list[Splicer] = []
         if (splice := config.augment.splice) is None:
             self.buckets = self._bucket(tracks, repeats)
@@ -135,14 +137,16 @@ class Batches:
         else:
             splicer, frames = source
             clip, labels, lag = splicer(frames, not removed, rng)
-        if removed or clip.audio is None:
+        if removed or (audio := clip.audio) is None:
             clip = replace(clip, audio=None)
         elif not kept:
             # The label means audibly speaking.
-            clip, labels = replace(clip, audio=np.zeros_like(clip.audio)), labels.clip(max=0)
-        elif self.noise and (rng.random() < augment.noise_chance or not clip.audio.any()):
-            noise = draw_noise(self.noise, len(clip.audio), rng)
-            clip = replace(clip, audio=mix(clip.audio, noise, rng.uniform(*augment.noise_snr)))
+            clip, labels = replace(clip, audio=np.zeros_like(audio)), labels.clip(max=0)
+        elif augment.noise_only and rng.random() < augment.noise_only:
+            clip, labels = replace(clip, audio=draw_foreground(self.noise, len(audio), rng)), labels.clip(max=0)
+        elif self.noise and (rng.random() < augment.noise_chance or not audio.any()):
+            noise = draw_noise(self.noise, len(audio), rng)
+            clip = replace(clip, audio=mix(audio, noise, rng.uniform(*augment.noise_snr)))
         return vary_picture(clip, rng) if augment.visual else clip, labels, lag
 
     def _read(self, window: _Window) -> tuple[Clip, np.ndarray]:

@@ -64,6 +64,7 @@ class Augment(_Section):
         noise: Folders of sound files, such as MUSAN's ``noise``.
         noise_chance: The chance that a clip gets some.
         noise_snr: The signal-to-noise ratio, in dB.
+        noise_only: The chance that noise replaces the sound that a clip kept, which makes it not speaking.
         visual: Whether to apply one of TalkNet's four: nothing, mirror, crop or rotation.
         swap: The chance that a face gets another voice, which makes it not speaking.
         splice: None trains on the windows that detection would cut.
@@ -72,12 +73,15 @@ class Augment(_Section):
     noise: Annotated[list[Path], _OneOrMany] = []
     noise_chance: Chance = 0.5
     noise_snr: Range = (5.0, 20.0)
+    noise_only: Chance = 0.0
     visual: bool = True
     swap: Chance = 0.0
     splice: Splice | None = None
 
     @pydantic.model_validator(mode="after")
     def _check(self) -> Self:
+        if self.noise_only and not self.noise:
+            raise ValueError("noise_only needs a folder in noise")
         if (splice := self.splice) and self.swap + splice.listener + splice.unseen + splice.mute >= 1:
             raise ValueError("swap, listener, unseen and mute add up to 1 or more, so no face would ever speak")
         return self
@@ -167,6 +171,8 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
         path: The file.
         overrides: Changes such as ``"epochs=3"``, ``"augment.swap=0.2"`` or ``"train=[a, b]"``.
     """
+    if Path(path).is_dir():
+        raise InputError(f"{path} is a folder; give a YAML file of settings, such as one with the line `train: {path}`")
     record = _parse(Path(path).read_bytes(), str(path)) or {}
     if not isinstance(record, dict):
         raise InputError(f"{path} must hold lines of the form `name: value`")

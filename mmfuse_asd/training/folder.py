@@ -2,6 +2,7 @@
 
 import csv
 import json
+import shutil
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from pathlib import Path
@@ -43,6 +44,8 @@ def claim(out: Path, config: TrainConfig, resume: bool) -> Iterator[None]:
             before, now = (c.model_dump(mode="json", exclude=_FREE) for c in (load_config(out / SETTINGS), config))
             if changed := [f"{key} was {json.dumps(before[key])}" for key in now if now[key] != before[key]]:
                 raise InputError(f"cannot resume {out} with other settings: {'; '.join(changed)}")
+        for leftover in out.glob(".partial-*"):  # From a run that was killed while it wrote.
+            shutil.rmtree(leftover)
         yield
 
 

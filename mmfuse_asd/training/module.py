@@ -68,6 +68,14 @@ class Training(lightning.LightningModule):
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         return torch.optim.AdamW(trained, weight_decay=self.config.weight_decay, foreach=True)
 
+    def on_train_start(self) -> None:
+        if self.global_step:
+            if self.trainer.is_global_zero:
+                log.info("resuming after step %d", self.global_step)
+        elif self.config.start_from and self.validation is not None:
+            # If fine-tuning only does harm, the model that it started from is kept.
+            self._record({"step": 0, "epoch": 0} | self._validate())
+
     def on_train_batch_start(self, batch: Any, batch_idx: int) -> None:
         seed = np.random.SeedSequence([self.config.seed, 2, self.global_step, self.global_rank])
         torch.manual_seed(int(seed.generate_state(1)[0]))
@@ -108,6 +116,12 @@ class Training(lightning.LightningModule):
         } | ({"contrastive_loss": contrast} if config.contrastive else {})
         if validating:
             row |= self._validate()
+        self._record(row)
+        if saving:
+            self.trainer.save_checkpoint(self.out / CHECKPOINT, weights_only=False)
+
+    def _record(self, row: dict[str, float]) -> None:
+        step = int(row["step"])
         self.history.append(row)
         if self.trainer.is_global_zero:
             write_metrics(self.out, self.history)
@@ -115,8 +129,6 @@ class Training(lightning.LightningModule):
             log.info("step %d/%d  %s", step, self.steps, figures)
             for logger in self.loggers:
                 logger.log_metrics(row, step)
-        if saving:
-            self.trainer.save_checkpoint(self.out / CHECKPOINT, weights_only=False)
 
     def _validate(self) -> dict[str, float]:
         """Score the validation store, and save the model unless an earlier one did better."""

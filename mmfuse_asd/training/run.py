@@ -49,7 +49,7 @@ def train(
             # Only now is it known which process is the first of all nodes.
             def setup(self, trainer: lightning.Trainer, pl_module: lightning.LightningModule, stage: str) -> None:
                 if trainer.is_global_zero:
-                    held.enter_context(claim(out, config, resume))
+                    held.enter_context(claim(module.out, config, resume))
                     _announce(module)
 
         try:

@@ -51,7 +51,8 @@ class Splicer:
         """
         track, settings = self._draw_track(rng), self.settings
         pieces, labels, sounds = [], [], []
-        role, donor, rivals, snr, done = "", track, [], 0.0, 0
+        rivals: list[_Track] = []
+        role, donor, snr, done = "", track, 0.0, 0
         while done < frames:
             if not role or rng.random() < settings.change:
                 role = str(rng.choice(list(self.roles), p=list(self.roles.values())))
@@ -105,8 +106,8 @@ class Splicer:
         if role == "speaker":
             return piece, labels, _sound(track, start, seconds, samples)
         if role == "unseen":
-            hidden = [f"{name}_seen" for name in ("face", "mouth", "landmarks") if getattr(piece, name) is not None]
-            piece = replace(piece, **dict.fromkeys(hidden, np.zeros(count, bool)))
+            hidden = np.zeros(count, bool)
+            piece = replace(piece, face_seen=hidden, mouth_seen=hidden, landmarks_seen=hidden)
         starts = (_draw_start(donor, seconds, rng) for _ in range(4))
         elsewhere = next((s for s in starts if donor.video_id != track.video_id or abs(s - start) > _LEAST_SHIFT), None)
         if role == "mute" or elsewhere is None:

@@ -8,6 +8,7 @@ repeats: [2, 1, 0.4]
 cross_entropy: 0
 contrastive: 1
 augment:
+  noise: noise
   noise_chance: 0.4
   noise_snr: [5, 25]
   visual: false

@@ -114,7 +114,7 @@ def add_validation(sets: Sets, held_out: list[Recording]) -> None:
             # Neither corpus has listeners. GRID's are the frames after the sentence, to and fro; HDTF's are stills.
             quiet = frames[min(round(own.speech[-1][1] * RATE) + 2, len(frames) - 2) :]
             quiet = quiet + quiet[::-1] if own.corpus == "grid" else [frames[rng.integers(len(frames))]]
-            listener = [quiet[index % len(quiet)] for index in range(2 * RATE)]
+            listener = [quiet[index % len(quiet)] for index in range(len(frames))]
             sets.add("validation", f"listener/{own.name}", copy, listener, talkers[rng.integers(len(talkers))].audio)
 
 

@@ -6,8 +6,10 @@ validation: stores/validation
 calibrate: true
 contrastive: 0.5
 augment:
+  noise: noise
   noise_chance: 0.5
   noise_snr: [0, 25]
+  noise_only: 0.08
   visual: false
   swap: 0.15
   splice: {}

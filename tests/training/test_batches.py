@@ -16,7 +16,9 @@ PLAIN = light_model(modality_dropout=None)
 
 
 def speaking_store(folder, count=2, frames=20):
-    videos = {f"v{n}": [(random_clip(PLAIN.preprocessing, frames, seed=n), np.ones(frames))] for n in range(count)}
+    videos = {
+        f"v{n}": [(random_clip(PLAIN.preprocessing, frames, seed=n), np.arange(frames) > 0)] for n in range(count)
+    }
     return write_store(folder, PLAIN.preprocessing, videos)
 
 
@@ -72,15 +74,15 @@ def test_audio_is_removed_zeroed_or_swapped_at_the_set_rates_with_the_right_labe
             outcomes.append("zeroed")
         else:
             outcomes.append("own" if np.array_equal(row["waveform"], own[float(row["mouth"][0, 0, 0])]) else "swapped")
-        assert (row["labels"] == (outcomes[-1] in ("removed", "own"))).all()
+        assert (row["labels"][1:] == (outcomes[-1] in ("removed", "own"))).all()
     shares = [outcomes.count(name) / len(outcomes) for name in ("removed", "zeroed", "swapped")]
     assert shares == pytest.approx([0.15, 0.10, 0.75 * 0.4], abs=0.05)
 
 
 def test_a_voice_is_never_swapped_for_the_sound_of_the_same_scene(tmp_path):
-    face = (random_clip(PLAIN.preprocessing, 20), np.ones(20))
+    face = (random_clip(PLAIN.preprocessing, 20), np.arange(20) > 0)
     store = write_store(tmp_path, PLAIN.preprocessing, {"scene": [face, face]})
-    assert (Batches(quick_config(store, PLAIN, augment={"swap": 1}), PLAIN)[0]["labels"] == 1).all()
+    assert (Batches(quick_config(store, PLAIN, augment={"swap": 1}), PLAIN)[0]["labels"][:, 1:] == 1).all()
 
 
 def test_noise_is_added_at_5_to_20_db(tmp_path):
@@ -94,6 +96,9 @@ def test_noise_is_added_at_5_to_20_db(tmp_path):
     batches = Batches(quick_config(store, PLAIN, augment={"noise": tmp_path / "musan", "noise_chance": 1}), PLAIN)
     ratios = [10 * np.log10(clean.var() / (row["waveform"].numpy() - clean).var()) for row in rows(batches, 100)]
     assert 4.99 < min(ratios) < 6 and 19 < max(ratios) < 20.05
+
+    batch = Batches(quick_config(store, PLAIN, augment={"noise": tmp_path / "musan", "noise_only": 1}), PLAIN)[0]
+    assert not batch["labels"].any() and abs(np.corrcoef(batch["waveform"][0], clean)[0, 1]) < 0.05
 
 
 def test_one_visual_augmentation_holds_for_the_whole_clip():
@@ -145,7 +150,7 @@ def test_data_that_cannot_train_is_refused(tmp_path):
         Batches(quick_config(store, PLAIN, augment={"noise": tmp_path / "missing"}), PLAIN)
     with pytest.raises(InputError, match="prepared for another model"):
         Batches(quick_config(store, PLAIN), tiny_config())
-    for label, message in ((0, "labelled as speaking"), (-1, "no labelled track")):
+    for label, message in ((0, "labelled as speaking"), (1, "label some as not speaking"), (-1, "no labelled track")):
         videos = {"v": [(random_clip(PLAIN.preprocessing, 9), np.full(9, label))]}
         with pytest.raises(InputError, match=message):
             Batches(quick_config(write_store(tmp_path / str(label), PLAIN.preprocessing, videos), PLAIN), PLAIN)

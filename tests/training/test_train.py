@@ -41,7 +41,7 @@ class Stop(lightning.Callback):
 
 @register_encoder("frozen for training tests")
 class Frozen(PretrainedEncoder):
-    reads, width, source = "landmarks", 3, {}  # noqa: RUF012
+    reads, width, source = "landmarks", 3, {}
 
     def __init__(self, pretrained=True):
         super().__init__()
@@ -99,6 +99,10 @@ def test_the_folder_holds_the_model_with_the_best_validation_map(tmp_path, store
     with (tmp_path / "metrics.csv").open() as file:
         assert [float(row["validation_map"]) for row in csv.DictReader(file)] == maps
 
+    harmful = quick_config(store, LIGHT, validation=validation.folder, start_from=str(tmp_path))
+    start, end = (row["validation_map"] for row in train(harmful, tmp_path.with_name("tuned")))
+    assert end < start == max(maps) == evaluate(ROAMASD.from_pretrained(tmp_path.with_name("tuned")), validation).map
+
 
 def test_a_run_never_overwrites_another(tmp_path, store):
     config = quick_config(store, LIGHT, steps=2)
@@ -110,6 +114,7 @@ def test_a_run_never_overwrites_another(tmp_path, store):
         train(config.model_copy(update={"seed": 1}), tmp_path / "run", resume=True)
     with claim(tmp_path / "run", config, resume=True), pytest.raises(InputError, match="another run is writing"):
         train(config, tmp_path / "run", resume=True)
+    (tmp_path / "run" / ".partial-left-by-a-kill").mkdir()
     train(config, tmp_path / "run", resume=True)
     assert contents(tmp_path / "run") == before
 

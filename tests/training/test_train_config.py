@@ -38,6 +38,11 @@ def test_overrides_reach_nested_settings_and_keep_their_types(tmp_path):
     assert config.validation is None
 
 
+def test_a_store_in_place_of_the_settings_is_explained(tmp_path):
+    with pytest.raises(InputError, match="is a folder; give a YAML file"):
+        load_config(tmp_path)
+
+
 @pytest.mark.parametrize("name", ["take #2", "a: b", "2024", "no", "${HOME}", "*"])
 def test_a_path_in_an_override_stays_text(tmp_path, name):
     assert load(tmp_path, "", f"train={name}").train == [Path(name)]

@@ -1,0 +1,74 @@
+from dataclasses import replace
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy.spatial.transform import Rotation
+from tiny import random_clip
+
+from mmfuse import Stream
+from mmfuse_asd.model import ROAMASD, collate
+from mmfuse_asd.model.synchrony import MAX_LAG, Synchrony, contrastive_loss
+
+
+@pytest.fixture(scope="module")
+def model():
+    return ROAMASD.from_pretrained("small")
+
+
+def logits(model, *clips):
+    with torch.no_grad():
+        return model(**collate(clips, model.config))[0, : len(clips[0])]
+
+
+def assert_same(a, b):
+    torch.testing.assert_close(a, b, atol=2e-3, rtol=0)
+
+
+@pytest.mark.parametrize("gain", [1e-3, 8])
+def test_the_level_of_the_sound_does_not_matter(model, gain):
+    clip = random_clip(40)
+    clip.audio *= np.abs(np.sin(np.arange(len(clip.audio)) / 1500), dtype=np.float32)
+    assert_same(logits(model, replace(clip, audio=clip.audio * gain)), logits(model, clip))
+    assert not torch.allclose(
+        logits(model, replace(clip, audio=np.roll(clip.audio, 2000))), logits(model, clip), atol=0.01
+    )
+
+
+@given(seed=st.integers(0, 999))
+def test_position_size_and_pose_of_the_head_do_not_matter(model, seed):
+    clip, rng = random_clip(20), np.random.default_rng(seed)
+    moved = clip.landmarks @ Rotation.random(20, rng).as_matrix() * rng.uniform(0.2, 5, (20, 1, 1))
+    moved = (moved + rng.uniform(0, 1000, (20, 1, 3))).astype(np.float32)
+    assert_same(logits(model, replace(clip, landmarks=moved)), logits(model, clip))
+
+
+@given(frames=st.integers(1, 40), short_by=st.integers(0, 639), start=st.sampled_from([0.0, 7200.0]))
+def test_padding_and_the_content_of_gaps_change_nothing(model, frames, short_by, start):
+    clip = random_clip(frames, start=start)
+    clip = replace(clip, audio=clip.audio[: len(clip.audio) - short_by], audio_seen=None)
+    clip.landmarks_seen[5:9] = clip.audio_seen[7000:9000] = False
+    expected = logits(model, clip)
+    clip.landmarks[5:9] = clip.audio[7000:9000] = np.nan
+    assert_same(logits(model, clip, random_clip(70, seed=1)), expected)
+
+
+def test_synchrony_peaks_for_any_lag_within_reach():
+    features, times = torch.randn(1, 100, 48), torch.arange(100, dtype=torch.float64)[None] / 25
+    synchrony = Synchrony(48)
+    found = []
+    synchrony.embed.register_forward_pre_hook(lambda _, inputs: found.append(float(inputs[0][0, 50, 0])))
+    for lag in (-MAX_LAG, 0, MAX_LAG, MAX_LAG + 1):
+        synchrony(Stream(features, times + lag / 25), Stream(features, times))
+    assert found[:3] == pytest.approx([4] * 3, abs=0.01) and found[3] < 1
+
+
+def test_the_contrastive_loss_pairs_frames_across_the_given_lag():
+    features, times = torch.randn(2, 30, 48), torch.arange(30, dtype=torch.float64).expand(2, 30) / 25
+    lags, paired = torch.tensor([0.12, -0.08]), torch.ones(2, 30, dtype=torch.bool)
+    audio, mouth = Stream(features, times + lags[:, None]), Stream(features, times)
+    assert contrastive_loss(audio, mouth, lags, paired) < 0.1
+    assert contrastive_loss(audio, mouth, -lags, paired) > 3
+    assert contrastive_loss(audio, mouth, lags, ~paired) == 0
