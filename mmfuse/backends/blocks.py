@@ -1,5 +1,6 @@
 """Cut the score matrix into blocks for the chunked back end, leaving out the keys that cannot matter."""
 
+import math
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -121,13 +122,14 @@ def blocks(
         long = may_skip(query_count, key_count, q.device)
         step = height if long else max(height, BLOCK_SCORES // max(key_count, 1))
         norms = k[samples.start, :, :key_count].norm(dim=-1) if long else None
+        largest = None if norms is None else norms.amax(-1, keepdim=True)
         for rows in (slice(start, min(start + step, query_count)) for start in range(0, query_count, step)):
             seen = spans[clocks] if spans.shape[2] == 1 else spans[clocks, :, rows]
             chunk = _Chunk(query_times[clocks, rows], key_times[clocks, :key_count], seen, slopes)
             low, high = int(seen[:, 0].min()), int(seen[:, 1].max())
             if low >= high:
                 continue
-            if norms is None:
+            if norms is None or largest is None:
                 columns = slice(low, high)
                 bias = (*chunk.distances(columns, None), chunk.unseen(columns))
                 for some in [slice(0, heads)] if together else [slice(head, head + 1) for head in range(heads)]:
@@ -135,14 +137,14 @@ def blocks(
                 continue
             near = torch.searchsorted(chunk.key_times[0], chunk.times[0, [0, -1]]).tolist()
             margin = skip_margin(dtype, query_count, key_count)
-            bands = _bands(chunk, q[samples.start, :, rows] * scale, k[samples.start], norms, low, high, near, margin)
+            queries = q[samples.start, :, rows] * scale
+            floor = _lower_bound(chunk, queries, k[samples.start], low, high, near) - margin
+            bands = _bands(chunk, queries.norm(dim=-1).amax(-1, keepdim=True), norms, largest, floor, low, high)
             yield from _tile(chunk, samples, rows, bands, near, height // 4, width)
 
 
-def _bands(
-    chunk: _Chunk, q: Tensor, k: Tensor, key_norms: Tensor, low: int, high: int, near: list[int], margin: float
-) -> list[tuple[int, int]]:
-    """Return for each head the range of keys outside which all scores lie ``margin`` below their row's log-sum-exp."""
+def _lower_bound(chunk: _Chunk, q: Tensor, k: Tensor, low: int, high: int, near: list[int]) -> Tensor:
+    """Return ``[H, 1]``, at most the log-sum-exp of any row, from a few of the nearest keys."""
     slopes = chunk.like[:, None]
     first = min(max(near[0] - 1, low), high - 1)
     stop = min(max(near[1] + 1, first + 1), high)
@@ -150,12 +152,24 @@ def _bands(
     scores = q @ k[:, probes].mT - chunk.distances(probes, None)[1][0] * slopes[..., None]
     if (unseen := chunk.unseen(probes)) is not None:
         scores += unseen[0]
-    lower = scores.amax(-1) - scores.softmax(-1).amax(-1).log()
+    return (scores.amax(-1) - scores.softmax(-1).amax(-1).log()).amin(-1, keepdim=True)
+
+
+def _bands(
+    chunk: _Chunk, query_norm: Tensor, key_norms: Tensor, largest: Tensor, floor: Tensor, low: int, high: int
+) -> list[tuple[int, int]]:
+    """Return for each head the range of keys outside which no score can reach ``floor``. NaN skips nothing."""
+    slopes, first, last = chunk.like[:, None], chunk.times[:, :1], chunk.times[:, -1:]
+    # The largest norm gives a rough range first: looking at every key for every chunk would take quadratic time.
+    radii = ((query_norm * largest - floor) / slopes).where(slopes > 0, math.inf)
+    radius = float(radii.nan_to_num(math.inf, math.inf).max())
+    rough = torch.searchsorted(chunk.key_times, torch.cat((first - radius, last + radius), dim=1))[0].tolist()
+    low = min(max(low, rough[0] - 1), high - 1)
+    high = max(min(high, rough[1] + 1), low + 1)
 
     times = chunk.key_times[:, low:high]
-    gaps = chunk.narrowed(times - times.clamp(chunk.times[:, :1], chunk.times[:, -1:]))[0]
-    upper = q.norm(dim=-1).amax(-1, keepdim=True) * key_norms[:, low:high] - gaps * slopes  # [H, K]
-    needed = ~((upper < lower.amin(-1, keepdim=True) - margin) & (slopes > 0))  # written so that NaN skips nothing
+    upper = query_norm * key_norms[:, low:high] - chunk.narrowed(times - times.clamp(first, last))[0] * slopes
+    needed = ~((upper < floor) & (slopes > 0))  # [H, K]
     ends = torch.stack((needed, needed.flip(-1)), dim=1).to(torch.uint8).argmax(-1)
     return [(low + before, high - after) for before, after in ends.tolist()]
 

@@ -27,7 +27,7 @@ def prepare(
     annotations: Annotated[
         Path, typer.Argument(metavar="LABELS", help="AVA-style CSV, span CSV or ASW's JSON: a file or a folder.")
     ],
-    videos: Annotated[Path, typer.Option(metavar="DIR", help="The videos, or TalkNet's clips_videos/<split>.")],
+    videos: Annotated[Path, typer.Option(metavar="DIR", help="The videos, or TalkNet's clips_videos/SPLIT.")],
     out: Annotated[Path, typer.Option(metavar="STORE", help="The store to make or finish.")],
     model: Annotated[str, typer.Option(metavar="M", help="Who will read it: paper, small, a folder or a Hub id.")],
     settings: Annotated[
