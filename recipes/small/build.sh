@@ -1,5 +1,5 @@
 #!/usr/bin/env bash
-# Rebuilds the `small` model into OUT/small. Needs `pip install 'mmfuse[asd,recipe]'`.
+# Rebuilds the `small` model into OUT/small. Needs `pip install -e '.[recipe]'`.
 # usage: build.sh DATA OUT     DATA holds grid/, hdtf/ and noise/. A rerun continues where the last one stopped.
 set -euo pipefail
 here=$(dirname "$0") data=$(realpath "$1") out=$2
