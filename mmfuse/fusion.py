@@ -19,6 +19,7 @@ from mmfuse.checks import (
     check_positive,
     check_shape,
     check_window,
+    exporting_onnx,
     require,
 )
 from mmfuse.clock import Rounding, Stamps, align, check_times, clock_device
@@ -173,7 +174,7 @@ class JointFusion(nn.Module):
         for name, width in self.streams.items():
             if name in given:
                 parts.append(self._embed(name, given[name].features, given[name].mask))
-            elif torch.is_grad_enabled() and not torch.compiler.is_exporting():
+            elif torch.is_grad_enabled() and not exporting_onnx():
                 # No tokens, but the parameters join the graph, as DistributedDataParallel requires.
                 parts.append(self._embed(name, self.query.new_zeros(batch, 0, width), None))
         count = query_times.shape[-1]
