@@ -4,6 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mmfuse_asd.errors import InputError
+from mmfuse_asd.turns import THRESHOLD
 
 
 def average_precision(labels: ArrayLike, scores: ArrayLike) -> float:
@@ -33,7 +34,7 @@ def roc_auc(labels: ArrayLike, scores: ArrayLike) -> float:
 def balanced_accuracy(labels: ArrayLike, scores: ArrayLike) -> float:
     """Return the mean of the two classes' accuracies at the threshold 0.5."""
     positive, values = _checked(labels, scores)
-    return float(((values[positive] >= 0.5).mean() + (values[~positive] < 0.5).mean()) / 2)
+    return float(((values[positive] >= THRESHOLD).mean() + (values[~positive] < THRESHOLD).mean()) / 2)
 
 
 def has_both_classes(labels: np.ndarray) -> bool:
