@@ -23,7 +23,7 @@ from triton.backends.compiler import GPUTarget
 from mmfuse import alibi_slopes, rope_frequencies
 from mmfuse.backends import Plan
 from mmfuse.backends import triton as backend
-from mmfuse.backends.triton import launch, tiles
+from mmfuse.backends.triton import launch
 from mmfuse.clock import Rounding
 from mmfuse.timeline import Window
 
@@ -61,10 +61,7 @@ def compile_step(card: int, dtype: torch.dtype, dim: int, features: set[str], sh
     window = Window(1.0, 0.0, Rounding(0.0, 0.0)) if "window" in features else None
     clocks = backend.clock_arguments(queries if "cross" in features else keys, keys, window)
     inputs = (q, k, v, plan.slopes, *clocks, plan.scale)
-    with (
-        mock.patch.object(triton.JITFunction, "run", compile_only),
-        mock.patch.object(tiles, "capability", lambda device: divmod(card, 10)),
-    ):
+    with mock.patch.object(triton.JITFunction, "run", compile_only):
         launch.backward("slopes" in features, q, *launch.forward(*inputs), *inputs)
     return compiled
 

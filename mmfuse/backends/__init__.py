@@ -3,7 +3,6 @@
 A back end does the work that depends on time alone once, and returns a function of q, k and v for all layers.
 """
 
-import os
 from collections.abc import Callable
 from importlib.util import find_spec
 
@@ -18,7 +17,6 @@ from mmfuse.timing import rope_table, wide
 Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 NAMES = ("auto", "triton", "chunked", "xformers", "reference")
-_HAS_TRITON = find_spec("triton") is not None
 _HAS_XFORMERS = find_spec("xformers") is not None
 
 
@@ -41,8 +39,8 @@ def resolve_backend(
     if backend != "reference" and under_torch_func():
         raise NotImplementedError('torch.func transforms and forward-mode derivatives need backend="reference"')
     if backend == "auto":
-        return "triton" if device.type == "cuda" and not _triton_obstacle(device, dtype, head_dim) else "chunked"
-    if backend == "triton" and (obstacle := _triton_obstacle(device, dtype, head_dim)):
+        return "triton" if device.type == "cuda" and not triton.obstacle(device, dtype, head_dim) else "chunked"
+    if backend == "triton" and (obstacle := triton.obstacle(device, dtype, head_dim)):
         raise ValueError(f'backend "triton" {obstacle}; backend "auto" works everywhere')
     if backend == "xformers":
         if device.type != "cuda" or dtype == torch.float64:
@@ -55,21 +53,6 @@ def resolve_backend(
 def check_backend(backend: str) -> None:
     if backend not in NAMES:
         raise ValueError(f"backend must be one of {', '.join(NAMES)}, got {backend!r}")
-
-
-def _triton_obstacle(device: torch.device, dtype: torch.dtype, head_dim: int) -> str | None:
-    if not _HAS_TRITON:
-        return "needs the triton package, which comes with CUDA builds of torch"
-    if dtype not in (torch.float32, torch.float16, torch.bfloat16):
-        return f"takes float32, float16 or bfloat16, got {dtype}"
-    if head_dim > 128:
-        return f"takes head dims up to 128, got {head_dim}"
-    if device.type == "cuda":
-        if torch.version.hip or torch.cuda.get_device_capability(device)[0] < 8:
-            return "needs an NVIDIA GPU of compute capability 8.0 or more"
-    elif device.type != "cpu" or os.environ.get("TRITON_INTERPRET") != "1":
-        return f"needs CUDA tensors, or CPU tensors under TRITON_INTERPRET=1, got tensors on {device}"
-    return None
 
 
 class Plan:

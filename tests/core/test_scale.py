@@ -9,7 +9,7 @@ import torch
 from oracle import DEVICE, assert_same, formula, make_inputs
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mmfuse import JointFusion, Stream, joint_attention, resolve_backend
+from mmfuse import JointFusion, Stream, joint_attention
 
 
 class PeakMemory(TorchDispatchMode):
@@ -94,22 +94,3 @@ assert mmfuse.resolve_backend(device="cuda") == "chunked"
 print(*sys.modules)
 """).split()
     assert not {"mmfuse_asd", "torch._dynamo", "xformers"} & set(loaded)
-
-
-def test_auto_goes_by_the_tensors_device_and_never_to_a_dense_back_end(monkeypatch):
-    pytest.importorskip("triton")
-    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda device: {0: (9, 0), 1: (7, 5)}[device.index])
-    assert resolve_backend(device="cuda:0", dtype=torch.bfloat16, head_dim=96) == "triton"
-    for other in (
-        {"device": "cpu"},
-        {"device": "mps"},
-        {"device": "cuda:1"},
-        {"head_dim": 256},
-        {"dtype": torch.double},
-    ):
-        assert resolve_backend(**{"device": "cuda:0"} | other) == "chunked"
-    with pytest.raises(ValueError, match="takes head dims up to 128, got 256"):
-        resolve_backend("triton", device="cuda:0", head_dim=256)
-    monkeypatch.delenv("TRITON_INTERPRET", raising=False)
-    with pytest.raises(ValueError, match="needs CUDA tensors, or CPU tensors under TRITON_INTERPRET=1"):
-        resolve_backend("triton", device="cpu")

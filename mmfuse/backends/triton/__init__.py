@@ -8,7 +8,10 @@ from torch import Tensor
 
 from mmfuse.backends.ops import define
 from mmfuse.backends.triton.buffers import forward_buffers, token_major
+from mmfuse.backends.triton.machine import interpreted, obstacle
 from mmfuse.timeline import Timeline, Window, visible_spans
+
+__all__ = ["obstacle", "prepare"]
 
 
 def prepare(
@@ -17,7 +20,7 @@ def prepare(
     clocks = clock_arguments(queries, keys, window)
 
     def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-        if q.dtype == torch.bfloat16 and q.device.type == "cpu":  # Triton's interpreter cannot compute in bfloat16
+        if q.dtype == torch.bfloat16 and interpreted():  # Triton's interpreter cannot compute in bfloat16
             return attend(q.float(), k.float(), v.float()).bfloat16()
         out: Tensor = _attention(q, k, v, slopes, *clocks, scale)[0]
         return out

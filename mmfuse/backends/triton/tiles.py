@@ -1,9 +1,10 @@
 """Tile sizes. They depend on the card, the dtype and the head dim, and never on a length."""
 
-from functools import cache
 from typing import NamedTuple
 
 import torch
+
+from mmfuse.backends.triton.machine import card
 
 
 class Tiles(NamedTuple):
@@ -47,11 +48,6 @@ def padded_dim(head_dim: int) -> int:
     return max(16, 1 << (head_dim - 1).bit_length())
 
 
-@cache
-def capability(device: torch.device) -> tuple[int, int]:
-    return torch.cuda.get_device_capability(device) if device.type == "cuda" else (9, 0)
-
-
 def choose_tiling(x: torch.Tensor) -> Tiling:
-    table = _HOPPER if capability(x.device)[0] == 9 else _COMPACT
+    table = _HOPPER if card(x.device) == 90 else _COMPACT
     return table[x.element_size(), max(32, padded_dim(int(x.shape[3])))]
