@@ -60,7 +60,7 @@ def timed(work, repeats=1):
 def decode(video, threads="SLICE"):
     """`SLICE` is PyAV's default. `AUTO` also decodes several frames at once."""
     with av.open(str(video)) as container:
-        container.streams.video[0].thread_type = threads
+        container.streams.video[0].codec_context.thread_type = threads
         for frame in container.decode(video=0):
             frame.to_ndarray(format="rgb24")
 

@@ -35,7 +35,7 @@ def write_overlay(tracks: Sequence[Track], source: Path, path: Path, progress: C
     ):
         stream = output.add_stream("libx264", Fraction(video.rate).limit_denominator(1001), {"preset": "veryfast"})
         stream.time_base = stream.codec_context.time_base = TICK
-        stream.thread_type = "AUTO"
+        stream.codec_context.thread_type = "AUTO"
         audio.forget(0)
         sound = output.add_stream("aac", SAMPLE_RATE, layout="mono") if audio.spans else None
         heard = 0
@@ -55,7 +55,7 @@ def write_overlay(tracks: Sequence[Track], source: Path, path: Path, progress: C
             shrink = min(1, MAX_SIDE / max(picture.size))
             width, height = (max(2, round(side * shrink / 2) * 2) for side in picture.size)
             if not stream.codec_context.is_open:
-                stream.width, stream.height = width, height
+                stream.codec_context.width, stream.codec_context.height = width, height
             image, time = picture.yuv(picture.whole(width, height), width, height), picture.time + ROUNDING
             while waiting and waiting[0][0].times[0] <= time:
                 shown.append(waiting.popleft())

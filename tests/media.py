@@ -47,7 +47,7 @@ def write_video(
     with av.open(f"file:{path}", "w", container_options={"max_interleave_delta": "0"}) as output:
         default = {"preset": "ultrafast", "crf": "16"} if codec == "libx264" else {}
         video = output.add_stream(codec, Fraction(fps).limit_denominator(1001), options or default)
-        video.pix_fmt = pixels
+        video.codec_context.pix_fmt = pixels
         if times is not None:
             video.codec_context.time_base = Fraction(1, 1000)
         runs = [] if sound is None else sound if isinstance(sound, list) else [(0, sound)]
@@ -58,7 +58,7 @@ def write_video(
             )
         for index, image in enumerate(images):
             if not index:
-                video.height, video.width = image.shape[:2]
+                video.codec_context.height, video.codec_context.width = image.shape[:2]
                 if setup:
                     setup(video)
             frame = av.VideoFrame.from_ndarray(np.ascontiguousarray(image), "rgb24")

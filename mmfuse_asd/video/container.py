@@ -16,6 +16,8 @@ VIDEO_SUFFIXES = (
 )
 # A clock that runs back by more than this was restarted, as where recordings are joined end to end.
 RESTART = 0.5
+# PyAV 18 refuses a file whose tags are not UTF-8, unless told otherwise. PyAV 19 accepts it, and has no such keyword.
+_ANY_TAGS: dict[str, Any] = {"metadata_errors": "replace"} if hasattr(InputContainer, "metadata_errors") else {}
 
 
 def video_ids(path: Path) -> list[str]:
@@ -33,9 +35,7 @@ def open_media(path: Path) -> InputContainer:
     if not path.stat().st_size:
         raise InputError(f"{path}: the file is empty")
     try:
-        return av.open(
-            f"file:{path.absolute()}", container_options={"protocol_whitelist": "file"}, metadata_errors="replace"
-        )
+        return av.open(f"file:{path.absolute()}", container_options={"protocol_whitelist": "file"}, **_ANY_TAGS)
     except av.FFmpegError as error:
         raise InputError(
             f"{path}: not a media file, damaged, or a playlist of remote files ({error.strerror})"
@@ -65,14 +65,36 @@ def decode(
         damage: Grows as the stream is read.
     """
     start, tick, expected = origin(container), float(stream.time_base), 0.0
+    timestamp = _Timestamps()
     for frame in _frames(container, stream):
         if frame is None or frame.is_corrupt:
             damage.append(expected)
         if frame is not None:
-            stamp = frame.best_effort_timestamp
+            stamp = timestamp(frame)
             time = expected if stamp is None else stamp * tick - start
             expected = time + length(frame)
             yield time, frame
+
+
+class _Timestamps:
+    """Gives each frame its presentation stamp, or its decoding stamp if those have run backwards less often.
+
+    FFmpeg's own tools choose so, because AVI, for one, stores no presentation stamps. Few PyAV releases pass it on.
+    """
+
+    def __init__(self) -> None:
+        self._last_pts = self._last_dts = -math.inf
+        self._pts_faults = self._dts_faults = 0
+
+    def __call__(self, frame: Any) -> int | None:
+        pts, dts = frame.pts, frame.dts
+        if pts is None and dts is None:
+            return None
+        self._pts_faults += pts is not None and pts <= self._last_pts
+        self._dts_faults += dts is not None and dts <= self._last_dts
+        self._last_pts = pts = dts if pts is None else pts
+        self._last_dts = dts = pts if dts is None else dts
+        return pts if self._pts_faults <= self._dts_faults else dts
 
 
 def _frames(container: InputContainer, stream: Any) -> Iterator[Any]:

@@ -38,7 +38,7 @@ class Video:
         self.end = 0.0
         with open_media(path) as container:
             stream = self._stream(container)
-            self._check_size(stream.width, stream.height)
+            self._check_size(stream.codec_context.width, stream.codec_context.height)
             self.rate = float(stream.guessed_rate or stream.average_rate or 25)
             self.start = 0.0
             if stream.start_time is not None and stream.time_base:
@@ -52,7 +52,7 @@ class Video:
         last, converter = -math.inf, None
         with open_media(self.path) as container:
             stream = self._stream(container)
-            stream.thread_type = "AUTO"
+            stream.codec_context.thread_type = "AUTO"
             seek(container, start)
             for time, frame in decode(container, stream, lambda _: 1 / self.rate, self.damage):
                 self._check_size(frame.width, frame.height)

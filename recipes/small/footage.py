@@ -50,7 +50,7 @@ def write_video(path: Path, frames: Sequence[np.ndarray], audio: np.ndarray, *, 
     path.parent.mkdir(parents=True, exist_ok=True)
     with av.open(path, "w") as container:
         video = container.add_stream("libx264", RATE, {"crf": str(crf), "preset": "superfast", "threads": "1"})
-        video.height, video.width = frames[0].shape[:2]
+        video.codec_context.height, video.codec_context.width = frames[0].shape[:2]
         sound = container.add_stream("aac", SAMPLE_RATE, {"aac_coder": "fast"}, layout="mono", bit_rate=bit_rate)
         for frame in frames:
             container.mux(video.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))

@@ -29,7 +29,8 @@ def dub(source: Path, seconds: float, audio: np.ndarray, out: Path) -> int:
         stream, origin = original.streams.video[0], original.start_time / av.time_base
         frames = [frame for frame in original.decode(stream) if frame.time - origin < seconds - 1e-3]
         video = copy.add_stream("libx264", stream.guessed_rate, {"qp": "0", "preset": "ultrafast"})
-        video.width, video.height, video.time_base = stream.width, stream.height, stream.time_base
+        video.codec_context.width, video.codec_context.height = frames[0].width, frames[0].height
+        video.time_base = stream.time_base
         sound = copy.add_stream("pcm_s16le", SAMPLE_RATE, layout="mono")
         for frame in frames:
             frame.pts -= round(origin / frame.time_base)

@@ -70,6 +70,21 @@ def test_times_are_the_files_own_and_start_where_a_player_starts(tmp_path):
     np.testing.assert_allclose([picture.time for picture in Video(path).pictures()], times, atol=1e-6)
 
 
+def test_frames_stored_out_of_order_in_avi_keep_their_pace(tmp_path):
+    path = write_video(tmp_path / "a.avi", drifting(2), options={"bf": "3", "b_strategy": "0"})
+    times = np.array([picture.time for picture in Video(path).pictures()])
+    np.testing.assert_allclose(np.diff(times[8:-3]), 0.04, atol=1e-6)
+
+
+def test_tags_that_are_not_utf8_do_no_harm(tmp_path):
+    path = write_video(
+        tmp_path / "a.mp4", [PICTURE] * 3, setup=lambda stream: stream.metadata.update(handler_name="cafe")
+    )
+    assert b"cafe" in path.read_bytes()
+    path.write_bytes(path.read_bytes().replace(b"cafe", "café".encode("latin-1")))
+    assert len(list(Video(path).pictures())) == 3
+
+
 def test_joined_recordings_of_two_sizes_play_on(tmp_path):
     parts = [write_video(tmp_path / f"{n}.ts", [image] * 25) for n, image in enumerate([PICTURE, PICTURE[::2, ::2]])]
     (tmp_path / "both.ts").write_bytes(b"".join(part.read_bytes() for part in parts))
@@ -165,7 +180,7 @@ def test_damage_in_the_middle_is_noted_and_the_rest_is_read(tmp_path):
 def cover_art(path):
     with av.open(path, "w") as output:
         sound, cover = output.add_stream("aac", RATE, layout="mono"), output.add_stream("png")
-        cover.width, cover.height, cover.pix_fmt = 32, 32, "rgb24"
+        cover.codec_context.width, cover.codec_context.height, cover.codec_context.pix_fmt = 32, 32, "rgb24"
         cover.disposition = av.stream.Disposition.attached_pic
         frame = av.AudioFrame.from_ndarray(noise(1)[None], "fltp", "mono")
         frame.sample_rate = RATE
