@@ -85,12 +85,27 @@ def under_torch_func() -> bool:
     return torch._C._are_functorch_transforms_active() or torch.autograd.forward_ad._current_level >= 0
 
 
+def can_read(tensor: Tensor) -> bool:
+    """Whether code may branch on a tensor's values: they exist, and reading them waits for no device."""
+    return tensor.is_cpu and not (torch.compiler.is_compiling() or under_torch_func())
+
+
 def require(holds: Tensor, message: str) -> None:
-    """Check a value without waiting for a GPU: there, and in compiled code, a failure is an assertion."""
+    """Check a value without waiting for a CUDA GPU: there, and in compiled code, a failure is an assertion."""
     if exporting_onnx():  # it has no assertions
         return
-    if torch.compiler.is_compiling() or holds.device.type != "cpu":
-        # The compiler pastes the message, with the user's stream name, into a string literal of its source code.
-        torch._assert_async(holds.all(), " ".join(message.split()).replace("\\", "/").replace('"', "'"))
+    if under_torch_func():  # `vmap` has no verdict for one sample, so all are checked at once
+        holds = torch.func.debug_unwrap(holds)
+    if torch.compiler.is_compiling() or holds.device.type in ("cuda", "meta"):
+        torch._assert_async(holds.all(), assertion_text(message))
     elif not holds.all():
         raise ValueError(message)
+
+
+def assertion_text(message: str) -> str:
+    """Make a message, which may hold a user's stream name, safe for an assertion on a device.
+
+    CUDA refuses 255 bytes and MPS 250, even if the condition holds. The compiler pastes it into a string literal.
+    """
+    plain = "".join(c if " " <= c <= "~" and c != "\\" else "_" for c in message.replace('"', "'"))
+    return plain[:249]
