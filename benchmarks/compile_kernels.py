@@ -62,7 +62,7 @@ def compile_step(card: int, dtype: torch.dtype, dim: int, features: set[str], sh
     clocks = backend.clock_arguments(queries if "cross" in features else keys, keys, window)
     inputs = (q, k, v, plan.slopes, *clocks, plan.scale)
     with mock.patch.object(triton.JITFunction, "run", compile_only):
-        launch.backward("slopes" in features, q, *launch.forward(*inputs), *inputs)
+        launch.backward("slopes" in features, q, None, *launch.forward(*inputs), *inputs)
     return compiled
 
 

@@ -17,13 +17,21 @@ __all__ = ["obstacle", "prepare"]
 def prepare(
     queries: Timeline, keys: Timeline, slopes: Tensor, window: Window | None, scale: float
 ) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
+    attend = prepare_pair(queries, keys, slopes, window, scale)
+    return lambda q, k, v: attend(q, k, v)[0]
+
+
+def prepare_pair(
+    queries: Timeline, keys: Timeline, slopes: Tensor, window: Window | None, scale: float
+) -> Callable[..., tuple[Tensor, Tensor | None]]:
     clocks = clock_arguments(queries, keys, window)
 
-    def attend(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    def attend(q: Tensor, k: Tensor, v: Tensor, return_lse: bool = False) -> tuple[Tensor, Tensor | None]:
         if q.dtype == torch.bfloat16 and interpreted():  # Triton's interpreter cannot compute in bfloat16
-            return attend(q.float(), k.float(), v.float()).bfloat16()
-        out: Tensor = _attention(q, k, v, slopes, *clocks, scale)[0]
-        return out
+            out, lse = attend(q.float(), k.float(), v.float(), return_lse)
+            return out.bfloat16(), lse
+        out, lse, _ = _attention(q, k, v, slopes, *clocks, scale)
+        return out, lse if return_lse else None
 
     return attend
 
@@ -56,20 +64,20 @@ def _backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor, Tensor]) -> None:
     *tensors, ctx.scale = inputs
     ctx.save_for_backward(*output, *tensors)
-    ctx.mark_non_differentiable(*output[1:])
+    ctx.mark_non_differentiable(output[2])
     ctx.set_materialize_grads(False)
 
 
-def _differentiate(ctx: Any, grad: Tensor | None, *_: None) -> tuple[Tensor | None, ...]:
+def _differentiate(ctx: Any, grad: Tensor | None, dlse: Tensor | None, _: None) -> tuple[Tensor | None, ...]:
     if grad is None:
-        return (None,) * len(ctx.needs_input_grad)
+        grad = torch.zeros_like(ctx.saved_tensors[0])
     learn_slopes = ctx.needs_input_grad[3]
-    dq, dk, dv, dslopes = _gradients(learn_slopes, grad, *ctx.saved_tensors, ctx.scale)
+    dq, dk, dv, dslopes = _gradients(learn_slopes, grad, dlse, *ctx.saved_tensors, ctx.scale)
     return dq, dk, dv, dslopes if learn_slopes else None, *[None] * (len(ctx.needs_input_grad) - 4)
 
 
 def _gradient_shapes(*arguments: Tensor) -> tuple[Tensor, ...]:
-    q, k, v, slopes = arguments[5:9]
+    q, k, v, slopes = arguments[6:10]
     return token_major(q), token_major(k), token_major(v), slopes.new_empty(slopes.shape)
 
 
@@ -86,8 +94,8 @@ _attention = define(
     _save,
 )
 _gradients = define(
-    f"triton_attention_backward(bool learn_slopes, Tensor grad, Tensor out, Tensor lse, Tensor bands, {_INPUTS})"
-    " -> (Tensor, Tensor, Tensor, Tensor)",
+    f"triton_attention_backward(bool learn_slopes, Tensor grad, Tensor? dlse, Tensor out, Tensor lse, Tensor bands, "
+    f"{_INPUTS}) -> (Tensor, Tensor, Tensor, Tensor)",
     _backward,
     _gradient_shapes,
 )

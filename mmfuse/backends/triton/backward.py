@@ -103,7 +103,9 @@ def differentiate(
     slopes: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
+    dlse: tl.tensor,
     bands: tl.tensor,
+    sorted_lse: tl.tensor,
     delta: tl.tensor,
     dx: tl.tensor,
     dy: tl.tensor,
@@ -143,14 +145,20 @@ def differentiate(
     y_tile = load_rows(y + (sample * y_b + head * y_h + places * y_n) * ALIGN, live, DIM, WIDTH)
     stream = (sample * heads + head) * padded(column_count)
     if KEYS:
-        sums, means = lse + stream, delta + stream
+        sums, means = sorted_lse + stream, delta + stream
         low, high = queries_reaching(
             bands + stream // BAND_ROWS * 2, tl.cdiv(column_length, BAND_ROWS), start, ROWS, BAND_ROWS
         )
     else:
         row_stream = (sample * heads + head) * padded(row_count)
         result = load_rows(out + token_major(sample, head, places, row_count, heads, DIM), live, DIM, WIDTH)
-        sums, means = tl.load(lse + row_stream + index), tl.sum(result.to(tl.float32) * y_tile.to(tl.float32), 1)
+        entries = (sample * heads + head) * row_count + places
+        sums = tl.load(lse + entries, mask=live, other=-float("inf"))
+        alive = sums != -float("inf")
+        sums = tl.where(alive, sums * LOG2_E, float("inf"))  # infinity makes every weight of a row zero
+        lse_grad = 0.0 if dlse is None else tl.load(dlse + entries, mask=alive, other=0.0)
+        means = tl.sum(result.to(tl.float32) * y_tile.to(tl.float32), 1) - lse_grad
+        tl.store(sorted_lse + row_stream + index, sums)
         tl.store(delta + row_stream + index, means)
         band = bands + (row_stream + start) // BAND_ROWS * 2
         low, high = tl.load(band), tl.load(band + 1)
@@ -173,6 +181,6 @@ def differentiate(
     if KEYS:
         store_rows(dy + offsets, tl.where(live[:, None], state[1], 0.0), inside, DIM)
     if SLOPES:
-        # A row's score gradients sum to zero but for rounding, which the distances would magnify.
-        dslope = tl.sum(state[3] * state[4] - state[2], 0)
+        # A row's score gradients sum to that of its lse but for rounding, which the distances would magnify.
+        dslope = tl.sum((state[3] - lse_grad) * state[4] - state[2], 0)
         tl.store(dslopes + ((sample * heads + head) * padded(row_count) + start) // ROWS, dslope)

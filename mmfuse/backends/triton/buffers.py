@@ -23,6 +23,6 @@ def forward_buffers(q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Return the output, each row's log-sum-exp, and the range of keys that each tile of rows has read."""
     batch, heads, length, _ = q.shape
     tiles = padded(length) // choose_tiling(q).forward.rows
-    lse = q.new_empty(batch, heads, padded(length), dtype=torch.float32)
+    lse = q.new_empty(batch, heads, length, dtype=torch.float32)
     # Flat, since an axis that may be of size 1 would make `torch.compile` trace again when it is not.
     return token_major(q), lse, q.new_empty(batch * heads * tiles * 2, dtype=torch.int32)

@@ -165,5 +165,5 @@ def attend(
     result = tl.where(alive[:, None], total * (1 / weight)[:, None], 0.0)
     places = places_of(order, clock, index, row_count)
     store_rows(out + token_major(sample, head, places, row_count, heads, DIM), result, index < row_count, DIM)
-    # An infinite sum makes every weight of a row zero in the backward pass.
-    tl.store(lse + row_stream + index, tl.where(alive, peak + tl.log2(weight), float("inf")))
+    sums = tl.where(alive, (peak + tl.log2(weight)) / LOG2_E, -float("inf"))
+    tl.store(lse + (sample * heads + head) * row_count + places, sums, mask=index < row_count)

@@ -30,12 +30,12 @@ def forward(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, *rest: Any) -> tupl
     queries, keys, near, spans, scale = _unflatten(rest)
     out, lse, bands = forward_buffers(q)
     if q.numel() == 0 or k.numel() == 0:
-        return out.zero_(), lse.zero_(), bands.zero_()
+        return out.zero_(), lse.fill_(-math.inf), bands.zero_()
     q, k, v = _aligned(q), _aligned(k), _aligned(v)
     tiles = choose_tiling(q).forward
     norms = q.new_empty(*k.shape[:2], padded(k.shape[2]) // tiles.columns, dtype=torch.float32)
     with torch.cuda.device_of(q):
-        columns = _pack(k, v, keys, tiles, norms)
+        columns = _pack(k, v, keys, tiles, norms, contain=spans is not None)
         _start(
             attend,
             tiles,
@@ -50,6 +50,7 @@ def forward(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, *rest: Any) -> tupl
 def backward(
     learn_slopes: bool,
     grad: Tensor,
+    dlse: Tensor | None,
     out: Tensor,
     lse: Tensor,
     bands: Tensor,
@@ -63,18 +64,19 @@ def backward(
     if q.numel() == 0 or k.numel() == 0:
         return token_major(q).zero_(), token_major(k).zero_(), token_major(v).zero_(), slopes.new_zeros(slopes.shape)
     q, k, v, grad = _aligned(q), _aligned(k), _aligned(v), _aligned(grad)
-    tiling, delta = choose_tiling(q), torch.empty_like(lse)
+    tiling, dlse = choose_tiling(q), None if dlse is None else dlse.contiguous()
+    sums, delta = lse.new_empty(2, *lse.shape[:2], padded(lse.shape[2]))
 
     def run(tiles: Tiles, own: Pair, other: Pair, rows: Side, columns: Side, ranges: tuple, results: tuple) -> None:
         # Packing k and v again costs one pass over memory, and spares keeping two more tensors for each layer.
         packed = _pack(*other, columns, tiles)
-        arguments = (*packed, *ranges, slopes.contiguous(), out, lse, bands, delta, *results, scale)
+        arguments = (*packed, *ranges, slopes.contiguous(), out, lse, dlse, bands, sums, delta, *results, scale)
         flags = {"BAND_ROWS": tiling.forward.rows, "KEYS": results[1] is not None, "SLOPES": results[2] is not None}
         _start(differentiate, tiles, own, rows, columns, arguments, **flags)
 
     with torch.cuda.device_of(q):
         dq = token_major(q)
-        parts = lse.new_empty(*lse.shape[:2], lse.shape[2] // tiling.queries.rows) if learn_slopes else None
+        parts = lse.new_empty(*lse.shape[:2], sums.shape[2] // tiling.queries.rows) if learn_slopes else None
         # The slope gradient's sums would not fit under a cap on registers.
         tiles = tiling.queries._replace(registers=255) if learn_slopes else tiling.queries
         run(tiles, (q, grad), (k, v), queries, keys, (near, spans), (dq, None, parts))
@@ -114,13 +116,15 @@ def _layout(*tensors: Tensor) -> tuple[int, ...]:
     return *(stride // unit for x in tensors for stride in x.stride()[:3]), dim, padded_dim(dim), unit
 
 
-def _pack(x: Tensor, y: Tensor, side: Side, tiles: Tiles, norms: Tensor | None = None) -> tuple[Tensor, Tensor, Tensor]:
+def _pack(
+    x: Tensor, y: Tensor, side: Side, tiles: Tiles, norms: Tensor | None = None, contain: bool = False
+) -> tuple[Tensor, Tensor, Tensor]:
     batch, heads, count, dim = x.shape
     size, clocks = padded(count), len(side.times)
     shape = (batch, heads, size, padded_dim(dim))
     packed = x.new_empty(shape), x.new_empty(shape), x.new_empty(clocks, 4, size, dtype=torch.float32)
     grid = (batch * heads * size // tiles.columns,)
-    options = {"num_warps": 8 if shape[3] > 64 else 4, "enable_fp_fusion": True}
+    options = {"num_warps": 8 if shape[3] > 64 else 4, "enable_fp_fusion": True, "CONTAIN": contain}
     pack[grid](x, y, *side, *packed, norms, batch, heads, clocks, count, *_layout(x, y), tiles.columns, **options)
     return packed
 

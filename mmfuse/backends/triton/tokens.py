@@ -162,6 +162,7 @@ def pack(
     WIDTH: tl.constexpr,
     ALIGN: tl.constexpr,
     COLUMNS: tl.constexpr,
+    CONTAIN: tl.constexpr,
 ) -> None:
     """Lay out x (rotated) and y as columns: k and v, or q and the output's gradient.
 
@@ -184,6 +185,10 @@ def pack(
             WIDTH,
         )
         y_tile = load_rows(y + (sample * y_b + head * y_h + places * y_n) * ALIGN, live, DIM, WIDTH)
+        if CONTAIN:  # a window masks scores, but a weight of zero times NaN in v is NaN: move the fault into k
+            faulty = (tl.sum(x_tile.to(tl.float32) * 0 + y_tile.to(tl.float32) * 0, 1) != 0)[:, None]
+            x_tile = tl.where(faulty, float("nan"), x_tile).to(x_tile.dtype)
+            y_tile = tl.where(faulty, 0.0, y_tile).to(y_tile.dtype)
         stream = (sample * heads + head) * size
         tl.store(packed_tile(packed_x, stream + start, COLUMNS, WIDTH), x_tile)
         tl.store(packed_tile(packed_y, stream + start, COLUMNS, WIDTH), y_tile)
