@@ -69,6 +69,11 @@ class Clip:
     def _per_frame(self) -> list[str]:
         return [name for name in _PER_FRAME if getattr(self, name) is not None]
 
+    def has_audio_of(self, other: "Clip") -> bool:
+        """Whether both have the same sound at the same time, so that one encoding of it serves both."""
+        names = ("audio_start", "audio", "audio_seen")
+        return all(np.array_equal(getattr(self, name), getattr(other, name)) for name in names)
+
     def with_audio_between(self, start: float, end: float) -> "Clip":
         """Return all of the frames, with only the audio from ``start`` to ``end`` seconds."""
         if self.audio is None or self.audio_seen is None:

@@ -52,8 +52,7 @@ class SpeakerDetector:
         On GPUs since Ampere, the encoders run in bfloat16.
         """
         detector = cls(ROAMASD.from_pretrained(source), device=device)
-        weights = detector.model.calibration
-        if weights.is_cuda and torch.cuda.get_device_capability(weights.device) >= (8, 0):
+        if detector.model.device.type == "cuda" and torch.cuda.get_device_capability(detector.model.device) >= (8, 0):
             detector.model.use_bfloat16()
         return detector
 

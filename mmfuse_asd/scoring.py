@@ -7,8 +7,8 @@ import numpy as np
 import torch
 
 from mmfuse_asd.clips import Clip
-from mmfuse_asd.model import ROAMASD, collate
-from mmfuse_asd.preprocessing import VISUAL_INPUTS, Preprocessing
+from mmfuse_asd.model import ROAMASD, collate, to_device
+from mmfuse_asd.preprocessing import Preprocessing
 
 # Frames in one batch. Pixel encoders hold about a megabyte of activations for each.
 BATCH_FRAMES = {"landmarks": 4000, "pixels": 600}
@@ -112,25 +112,18 @@ def _blend(times: np.ndarray, scores: Mapping[int, np.ndarray], rule: Preprocess
 
 @torch.inference_mode()
 def _predict(model: ROAMASD, windows: Sequence[Clip]) -> list[np.ndarray]:
-    if model.training:
-        raise RuntimeError("the model is in training mode, which drops streams at random; call .eval() first")
-
-    def tensors(clips: Sequence[Clip]) -> dict[str, torch.Tensor]:
-        batch = collate(clips, model.config, share_audio=True)
-        return {name: value.to(model.calibration.device) for name, value in batch.items()}
-
     limit = BATCH_FRAMES["pixels" if model.config.preprocessing.needs_crops else "landmarks"]
     results = []
-    for group in _batches(windows, limit, keep_together=_same_audio):
+    for group in _batches(windows, limit, keep_together=Clip.has_audio_of):
         # The audio of a group is encoded once, however many batches its faces fill.
-        sound = tensors([replace(clip, **dict.fromkeys(VISUAL_INPUTS)) for clip in group])  # type: ignore[arg-type]
+        unseen = [replace(clip, face=None, mouth=None, landmarks=None) for clip in group]
+        sound = to_device(collate(unseen, model.config, share_audio=True), model.device)
         audio = model.encode_audio(sound.get("waveform"), sound.get("audio_start", 0.0), sound.get("audio_mask"))
         done = 0
         for clips in _batches(group, limit, keep_together=lambda *_: False):
-            video = tensors([replace(clip, audio=None) for clip in clips])
+            video = collate([replace(clip, audio=None) for clip in clips], model.config)
             index = sound["audio_index"][done : done + len(clips)] if audio else None
-            logits = model.classify(audio | model.encode_video(**video), video["times"], video["frame_mask"], index)
-            rows = model.probabilities(logits).cpu().numpy()
+            rows = model.predict(**video, encoded=audio, audio_index=index).cpu().numpy()
             results += [row[: len(clip)] for row, clip in zip(rows, clips, strict=True)]
             done += len(clips)
     return results
@@ -147,7 +140,3 @@ def _batches(clips: Sequence[Clip], limit: int, keep_together: Callable[[Clip, C
         batch.append(clip)
     if batch:
         yield batch
-
-
-def _same_audio(a: Clip, b: Clip) -> bool:
-    return a.audio is not None and b.audio is not None and np.array_equal(a.audio, b.audio)

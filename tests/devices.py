@@ -59,7 +59,7 @@ class Rules(TorchDispatchMode):
         kwargs = kwargs or {}
         tensors = [x for x in tree_leaves((args, kwargs)) if isinstance(x, torch.Tensor)]
         on_device, target = [x for x in tensors if isinstance(x, OnDevice)], kwargs.get("device")
-        if not on_device and target != HIDDEN:
+        if not on_device and HIDDEN not in [target, *(x for x in args if isinstance(x, torch.device))]:
             return operator(*args, **kwargs)
         with self:
             if operator.namespace == "mmfuse" and "triton" not in operator.name():
@@ -136,8 +136,9 @@ class Names(TorchFunctionMode):
             if target == HIDDEN and not (function is torch.as_tensor and isinstance(args[0], OnDevice)):
                 args = tree_map(lambda x: x.held if isinstance(x, OnDevice) else x, args)
                 return function(*args, **kwargs | {"device": "cpu"}).to(HIDDEN)
-        if function is torch.Tensor.__getitem__ and isinstance(args[0], OnDevice) and isinstance(args[1], list):
-            args[1] = torch.tensor(args[1])
+        if function is torch.Tensor.__getitem__ and isinstance(args[0], OnDevice):
+            index = args[1] if isinstance(args[1], tuple) else (args[1],)
+            args[1] = tuple(torch.tensor(part) if isinstance(part, list) else part for part in index)
         return function(*args, **kwargs)
 
 

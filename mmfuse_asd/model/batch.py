@@ -1,6 +1,7 @@
-"""Clips to a padded batch."""
+"""Clips to a padded batch, and a batch to a device."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import torch
@@ -39,6 +40,22 @@ def collate(clips: Sequence[Clip], config: ModelConfig, *, share_audio: bool = F
     return batch
 
 
+def to_device(batch: Mapping[str, Any], device: torch.device | str) -> dict[str, Any]:
+    """Move the model's inputs to a device. Apple GPUs have no float64, so there the times stay on the CPU."""
+    apple = torch.device(device).type == "mps"
+    moved = dict(batch)
+    for name, value in batch.items():
+        if not isinstance(value, Tensor):
+            continue
+        if apple and name in ("times", "audio_start"):
+            moved[name] = value.cpu()
+        elif apple and value.dtype == torch.float64:
+            moved[name] = value.float().to(device)
+        else:
+            moved[name] = value.to(device, non_blocking=value.is_cpu and value.is_pinned())
+    return moved
+
+
 def _pad(arrays: Sequence[np.ndarray | None], length: int = 0) -> Tensor:
     given = [array for array in arrays if array is not None]
     padded = np.zeros((len(arrays), max(length, *map(len, given)), *given[0].shape[1:]), given[0].dtype)
@@ -52,12 +69,7 @@ def _distinct_audio(clips: Sequence[Clip]) -> tuple[list[Clip], Tensor]:
     distinct: list[Clip] = []
     index = []
     for clip in clips:
-        index.append(next((row for row, other in enumerate(distinct) if _same_audio(clip, other)), len(distinct)))
+        index.append(next((row for row, other in enumerate(distinct) if clip.has_audio_of(other)), len(distinct)))
         if index[-1] == len(distinct):
             distinct.append(clip)
     return distinct, torch.tensor(index)
-
-
-def _same_audio(a: Clip, b: Clip) -> bool:
-    names = ("audio_start", "audio", "audio_seen")
-    return all(np.array_equal(getattr(a, name), getattr(b, name)) for name in names)

@@ -34,6 +34,7 @@ def check_audio_start(audio: Stream, times: Tensor, frame_mask: Tensor) -> None:
     """Raise if the start was left at 0 and a clip's sound then reaches none of its frames."""
     if audio.rate is None or isinstance(audio.start, Tensor) or audio.start != 0:
         return
+    frame_mask = frame_mask.to(times.device)
     reached = (times >= 0) & (times <= audio.features.shape[1] / audio.rate) & frame_mask
     if (frame_mask.any(1) & ~reached.any(1)).any():
         raise ValueError(
@@ -42,11 +43,11 @@ def check_audio_start(audio: Stream, times: Tensor, frame_mask: Tensor) -> None:
         )
 
 
-def full_mask(name: str, mask: Tensor | None, like: Tensor) -> Tensor:
+def full_mask(name: str, mask: Tensor | None, like: Tensor, device: torch.device) -> Tensor:
     """Return a mask for the first two axes of ``like``, from None (all present), ``[B, 1]`` or the full shape."""
     shape = like.shape[:2]
     if mask is None:
-        return torch.ones(shape, dtype=torch.bool, device=like.device)
+        return torch.ones(shape, dtype=torch.bool, device=device)
     _check_tensor(name, mask)
     if mask.dtype != torch.bool or mask.shape not in (shape, (shape[0], 1)):
         raise ValueError(f"{name} is {_describe(mask)}; it must be bool {list(shape)} or [{shape[0]}, 1]")

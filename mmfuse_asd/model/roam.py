@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from mmfuse import JointFusion, ModalityDropout, Stream, resample
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.model import storage
+from mmfuse_asd.model.batch import to_device
 from mmfuse_asd.model.config import ModelConfig
 from mmfuse_asd.model.encoder import Encoder, PretrainedEncoder, build_encoder
 from mmfuse_asd.model.head import Head
@@ -71,6 +72,11 @@ class ROAMASD(nn.Module):
         self.head = Head((skips + 1) * config.dim, config)
         self.register_buffer("calibration", torch.tensor([1.0, 0.0]))
 
+    @property
+    def device(self) -> torch.device:
+        """Where the weights are."""
+        return self.calibration.device
+
     def forward(
         self,
         *,
@@ -84,11 +90,12 @@ class ROAMASD(nn.Module):
         face_mask: Tensor | None = None,
         mouth: Tensor | None = None,
         mouth_mask: Tensor | None = None,
+        encoded: Mapping[str, Stream] | None = None,
     ) -> Tensor:
         """Return logits ``[B, T, 2]`` for not speaking and speaking, with zeros in padded frames.
 
         Masks are bool and True where present; ``[B, 1]`` covers whole clips. An input for which the model has no
-        encoder is ignored.
+        encoder is ignored. :func:`~mmfuse_asd.model.to_device` puts each input where it belongs.
 
         Args:
             times: ``[B, T]``, rising, in seconds, at any frame rate.
@@ -101,10 +108,11 @@ class ROAMASD(nn.Module):
             face_mask: ``[B, T]``.
             mouth: Aligned grey crops, uint8 ``[B, T, 88, 88]``, or landmarks if the mouth encoder reads those.
             mouth_mask: ``[B, T]``.
+            encoded: Streams that :meth:`encode_audio` or :meth:`encode_video` gave earlier, in place of their inputs.
         """
         streams = self.encode_audio(waveform, audio_start, audio_mask)
         streams |= self.encode_video(times, frame_mask, face, face_mask, mouth, mouth_mask)
-        return self.classify(streams, times, frame_mask, audio_index)
+        return self.classify({**streams, **(encoded or {})}, times, frame_mask, audio_index)
 
     @torch.no_grad()
     def predict(self, **inputs: Any) -> Tensor:
@@ -114,9 +122,9 @@ class ROAMASD(nn.Module):
         """
         if self.training:
             raise RuntimeError("the model is in training mode, which drops streams at random; call .eval() first")
-        inputs = {k: v.to(self.calibration.device) if isinstance(v, Tensor) else v for k, v in inputs.items()}
+        inputs = to_device(inputs, self.device)
         speaking = self.probabilities(self(**inputs))
-        return zero_absent(speaking, full_mask("frame_mask", inputs.get("frame_mask"), speaking))
+        return zero_absent(speaking, full_mask("frame_mask", inputs.get("frame_mask"), speaking, self.device))
 
     def probabilities(self, logits: Tensor) -> Tensor:
         """Turn logits ``[..., 2]`` into calibrated speaking probabilities. Uncalibrated, this is their softmax."""
@@ -131,7 +139,7 @@ class ROAMASD(nn.Module):
             return {}
         check_waveform(waveform)
         hop = cast(Encoder, self.encoders["audio"]).hop
-        mask = full_mask("audio_mask", audio_mask, waveform)
+        mask = full_mask("audio_mask", audio_mask, waveform, self.device)
         present = mask[:, ::hop]
         if (features := self._run_encoder("audio", waveform, mask, present)) is None:
             return {}
@@ -151,15 +159,15 @@ class ROAMASD(nn.Module):
         In training mode, modality dropout comes first, so a dropped stream costs nothing.
         """
         check_times(times)
-        frame_mask = full_mask("frame_mask", frame_mask, times)
+        frame_mask = full_mask("frame_mask", frame_mask, times, self.device)
         streams = {}
         for name, frames, mask in (("face", face, face_mask), ("mouth", mouth, mouth_mask)):
             if frames is None or name not in self.encoders:
                 continue
             check_frames(name, cast(Encoder, self.encoders[name]).reads, frames, times)
-            mask = full_mask(f"{name}_mask", mask, times) & frame_mask
+            mask = full_mask(f"{name}_mask", mask, times, self.device) & frame_mask
             if self.training:
-                mask = self.modality_dropout({name: Stream(times[..., None], times, mask=mask)})[name].present
+                mask = self.modality_dropout({name: Stream(mask[..., None].float(), times, mask=mask)})[name].present
             if (features := self._run_encoder(name, frames, mask, mask)) is not None:
                 streams[name] = Stream(features, times, mask=mask)
         return streams
@@ -186,7 +194,7 @@ class ROAMASD(nn.Module):
     ) -> Tensor:
         """Project, fuse and classify the results of :meth:`encode_audio` and :meth:`encode_video`, as one mapping."""
         check_times(times)
-        frame_mask = full_mask("frame_mask", frame_mask, times)
+        frame_mask = full_mask("frame_mask", frame_mask, times, self.device)
         if unknown := sorted(set(streams) - set(self.encoders)):
             raise ValueError(f"the model has no stream {unknown[0]!r}; it has {', '.join(self.encoders)}")
         tokens = {name: self._project(name, stream) for name, stream in streams.items()}
@@ -328,4 +336,5 @@ def _audio_per_clip(audio: Stream, index: Tensor | None, clips: int) -> Stream:
         index = torch.zeros(clips, dtype=torch.long, device=audio.features.device)
     if index.shape != (clips,):
         raise ValueError(f"audio_index is {list(index.shape)}; it must be [{clips}], a row of waveform for each clip")
-    return Stream(audio.features[index], audio.times.expand(rows, length)[index], mask=audio.present[index])
+    times = audio.times.expand(rows, length)
+    return Stream(audio.features[index], times[index.to(times.device)], mask=audio.present[index])

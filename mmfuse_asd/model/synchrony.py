@@ -49,7 +49,7 @@ def contrastive_loss(audio: Stream, mouth: Stream, lags: Tensor, paired: Tensor)
         lags: ``[B]``, the seconds by which each clip's sound trails its picture.
         paired: ``[B, T]``, True where the voice is this face's.
     """
-    audio = resample(audio, mouth.times + lags[:, None], max_gap=_MAX_GAP)
+    audio = resample(audio, mouth.times + lags.to(mouth.times.device)[:, None], max_gap=_MAX_GAP)
     paired = paired & audio.present & mouth.present
     voice, lips = _signature(audio)[paired], _signature(mouth)[paired]
     total = voice[:0].sum()

@@ -136,7 +136,7 @@ class TrainConfig(_Section):
     final_learning_rate: NonNegativeFloat = 1e-6
     clip_norm: NonNegativeFloat = 5.0
     precision: Literal["bf16-mixed", "16-mixed", "32-true"] = "bf16-mixed"
-    accelerator: Literal["auto", "cpu", "cuda"] = "auto"
+    accelerator: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     devices: PositiveInt = 1
     nodes: PositiveInt = 1
     workers: pydantic.NonNegativeInt = 4

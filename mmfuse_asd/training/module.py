@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader, Dataset
 from mmfuse_asd.data.store import Store
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.evaluation.evaluate import figures, predict
-from mmfuse_asd.model import ROAMASD
+from mmfuse_asd.model import ROAMASD, to_device
 from mmfuse_asd.model.synchrony import contrastive_loss
 from mmfuse_asd.training.batches import Batches
 from mmfuse_asd.training.calibration import fit_calibration
@@ -64,6 +64,9 @@ class Training(lightning.LightningModule):
                 raise batch
             yield batch
 
+    def transfer_batch_to_device(self, batch: Any, device: torch.device, dataloader_idx: int) -> dict[str, Tensor]:
+        return to_device(batch, device)
+
     def configure_optimizers(self) -> OptimizerLRScheduler:
         trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
         return torch.optim.AdamW(trained, weight_decay=self.config.weight_decay, foreach=True)
@@ -88,7 +91,7 @@ class Training(lightning.LightningModule):
         streams |= model.encode_video(batch["times"], **video)
         loss = contrast = torch.zeros((), device=self.device)
         if self.config.cross_entropy:
-            logits = model.classify(streams, batch["times"], batch["frame_mask"])
+            logits = model(times=batch["times"], frame_mask=batch["frame_mask"], encoded=streams)
             total = F.cross_entropy(logits.flatten(0, 1).float(), labels.flatten(), ignore_index=-1, reduction="sum")
             loss = total / (labels >= 0).sum().clamp(min=1)
         else:

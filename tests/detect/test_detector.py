@@ -84,6 +84,15 @@ def test_audio_is_encoded_once_for_all_faces_even_across_batches(video, monkeypa
     assert rows == [1, 1, 1]
 
 
+@pytest.mark.parametrize("level", [0, 0.1])
+def test_silence_keeps_to_the_batch_limit_as_any_sound_does(level, monkeypatch):
+    monkeypatch.setitem(scoring.BATCH_FRAMES, "landmarks", 150)
+    model, clip, rows = tiny_model(**LIGHT, **SHORT), random_clip(500), []
+    model.encoders["audio"].register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
+    score_clips(model, [replace(clip, audio=level * clip.audio)])
+    assert rows == [3, 3, 3, 3, 1]
+
+
 def test_missing_audio_is_not_scored_as_silence(tmp_path):
     detector = SpeakerDetector(tiny_model(**LIGHT))
     mute = detector(write_video(tmp_path / "a.mkv", two_faces(1)))
