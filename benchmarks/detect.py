@@ -100,10 +100,10 @@ def total(videos, folder, model, repeats):
 
 
 def stages(videos, folder, model, repeats):
+    from mmfuse_asd.media.video import Video
     from mmfuse_asd.scoring import score_clips
     from mmfuse_asd.video import read_audio, read_tracks
     from mmfuse_asd.video.cuts import mark_cuts
-    from mmfuse_asd.video.frames import Video
 
     video = videos[0] if videos else make_video(folder, 60, 2)
     detector = load(model)

@@ -15,8 +15,7 @@ if TYPE_CHECKING:
     from mmfuse_asd.detector import SpeakerDetector
     from mmfuse_asd.errors import InputError
     from mmfuse_asd.model import ROAMASD
-    from mmfuse_asd.results import Result
-    from mmfuse_asd.turns import Track
+    from mmfuse_asd.results import Result, Track
 
 __all__ = ["ROAMASD", "InputError", "Result", "SpeakerDetector", "Track"]
 
@@ -26,7 +25,7 @@ _MODULES = {
     "ROAMASD": "model",
     "Result": "results",
     "SpeakerDetector": "detector",
-    "Track": "turns",
+    "Track": "results",
 }
 
 

@@ -13,13 +13,13 @@ import torch
 
 from mmfuse_asd.clips import Clip
 from mmfuse_asd.errors import InputError
+from mmfuse_asd.media.background import run_ahead
+from mmfuse_asd.media.container import video_ids
 from mmfuse_asd.model import ROAMASD
 from mmfuse_asd.results import Progress, Result
-from mmfuse_asd.scoring import StreamScorer
-from mmfuse_asd.turns import Track
+from mmfuse_asd.results.track import Track
+from mmfuse_asd.scoring.windows import StreamScorer
 from mmfuse_asd.video import FaceReader
-from mmfuse_asd.video.background import run_ahead
-from mmfuse_asd.video.container import video_ids
 from mmfuse_asd.video.tracking import Boxes
 from mmfuse_asd.video.tracks import MAX_GAP
 

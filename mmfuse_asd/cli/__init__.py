@@ -5,18 +5,18 @@ import sys
 
 import typer
 
-from mmfuse_asd.cli import data, detect, train
+from mmfuse_asd.cli import detect, evaluate, prepare, train
 from mmfuse_asd.cli.messages import print_error
 from mmfuse_asd.errors import InputError
 
 app = typer.Typer(no_args_is_help=True, add_completion=False, pretty_exceptions_enable=False, rich_markup_mode=None)
 
 app.command()(detect.detect)
-app.command()(data.prepare)
+app.command()(prepare.prepare)
 app.command()(train.train)
-app.command()(data.evaluate)
-app.command()(data.robustness)
-app.command()(data.score)
+app.command()(evaluate.evaluate)
+app.command()(evaluate.robustness)
+app.command()(evaluate.score)
 
 
 @app.callback()

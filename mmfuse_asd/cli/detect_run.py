@@ -16,11 +16,11 @@ import av
 import cv2
 
 from mmfuse_asd.cli.messages import print_error, printable
+from mmfuse_asd.cli.outputs import Outputs, distinct_ids, find_videos, shared_stems
 from mmfuse_asd.cli.running import own_device, place, progress_bar, ranks_together
 from mmfuse_asd.errors import InputError
-from mmfuse_asd.outputs import Outputs, distinct_ids, find_videos, shared_stems
+from mmfuse_asd.media.video import Video
 from mmfuse_asd.results import FORMATS, Result
-from mmfuse_asd.video.frames import Video
 from mmfuse_asd.video.networks import networks
 
 if TYPE_CHECKING:

@@ -1,14 +1,18 @@
-"""What long commands share: a progress bar, and their place among torchrun's ranks."""
+"""What long commands share: a progress bar, a model's settings, and their place among torchrun's ranks."""
 
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from datetime import timedelta
+from typing import TYPE_CHECKING
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 from mmfuse_asd.cli.messages import printable
+
+if TYPE_CHECKING:
+    from mmfuse_asd.model import ModelConfig
 
 
 def place() -> tuple[int, int]:
@@ -39,6 +43,13 @@ def own_device(device: str | None) -> str | None:
     if device is None and torch.cuda.is_available():
         return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
     return device
+
+
+def saved_config(model: str) -> "ModelConfig":
+    """Return the settings of ``"small"``, a saved model or a Hub id, without building the model."""
+    from mmfuse_asd.model.storage import find_model, read
+
+    return read(find_model(model)).config
 
 
 @contextmanager

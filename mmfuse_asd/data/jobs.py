@@ -14,7 +14,7 @@ import av
 import cv2
 
 from mmfuse_asd.data.labels import VideoLabels
-from mmfuse_asd.data.media import Media, MediaFinder
+from mmfuse_asd.data.sources import Media, MediaFinder
 from mmfuse_asd.data.store import StoredVideo
 from mmfuse_asd.data.writer import VideoWriter
 from mmfuse_asd.errors import InputError

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from mmfuse_asd.data.annotations import read_annotations
 from mmfuse_asd.data.jobs import Job, run_jobs
-from mmfuse_asd.data.media import MediaFinder
+from mmfuse_asd.data.sources import MediaFinder
 from mmfuse_asd.data.writer import VideoWriter, start_store
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.preprocessing import Preprocessing

@@ -4,7 +4,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from mmfuse_asd.errors import InputError
-from mmfuse_asd.turns import THRESHOLD
+from mmfuse_asd.results.track import THRESHOLD
 
 
 def average_precision(labels: ArrayLike, scores: ArrayLike) -> float:

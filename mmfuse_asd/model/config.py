@@ -7,7 +7,7 @@ from dataclasses import asdict, dataclass, field, fields, replace
 from typing import Any, Literal
 
 from mmfuse_asd.errors import InputError
-from mmfuse_asd.model.encoder import encoder_class, encoder_options
+from mmfuse_asd.model.encoders.base import encoder_class, encoder_options
 from mmfuse_asd.preprocessing import VISUAL_INPUTS, Preprocessing
 
 #: Each stream, and the inputs that its encoder may read.

@@ -7,8 +7,8 @@ from itertools import pairwise
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from mmfuse_asd.model.encoder import Encoder
-from mmfuse_asd.model.frames import FrameNetwork, Stem
+from mmfuse_asd.model.encoders.base import Encoder
+from mmfuse_asd.model.encoders.frames import FrameNetwork, Stem
 from mmfuse_asd.model.layers import conv_over_time, norm_present, zero_absent
 
 _MEAN, _STD = 0.4161, 0.1688

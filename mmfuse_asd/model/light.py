@@ -5,9 +5,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmfuse_asd.model.config import ModelConfig
-from mmfuse_asd.model.encoder import Encoder
+from mmfuse_asd.model.encoders.base import Encoder
+from mmfuse_asd.model.encoders.logmel import HOP, WINDOW, LogMel
 from mmfuse_asd.model.layers import zero_absent
-from mmfuse_asd.model.logmel import HOP, WINDOW, LogMel
 from mmfuse_asd.preprocessing import LANDMARK_POINTS, RIGID_POINTS, Preprocessing
 
 # FaceMesh's lip and jaw points: those on one side, their mirror images in the same order, and those on the midline.

@@ -11,9 +11,9 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmfuse_asd.errors import InputError
-from mmfuse_asd.model.conformer import Conformer
-from mmfuse_asd.model.encoder import PretrainedEncoder
-from mmfuse_asd.model.frames import FrameNetwork, Stem
+from mmfuse_asd.model.encoders.base import PretrainedEncoder
+from mmfuse_asd.model.encoders.conformer import Conformer
+from mmfuse_asd.model.encoders.frames import FrameNetwork, Stem
 from mmfuse_asd.model.tensors import check_tensors, read_safetensors
 
 _MEAN, _STD = 0.421, 0.165

@@ -14,7 +14,7 @@ from mmfuse_asd.errors import InputError
 from mmfuse_asd.model import storage
 from mmfuse_asd.model.batch import to_device
 from mmfuse_asd.model.config import ModelConfig
-from mmfuse_asd.model.encoder import Encoder, PretrainedEncoder, build_encoder
+from mmfuse_asd.model.encoders.base import Encoder, PretrainedEncoder, build_encoder
 from mmfuse_asd.model.head import Head
 from mmfuse_asd.model.inputs import check_audio_start, check_frames, check_times, check_waveform, full_mask
 from mmfuse_asd.model.layers import unpack, zero_absent

@@ -11,10 +11,10 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmfuse_asd.errors import InputError
-from mmfuse_asd.model.encoder import PretrainedEncoder
+from mmfuse_asd.model.encoders.base import PretrainedEncoder
+from mmfuse_asd.model.encoders.logmel import HOP, WINDOW, LogMel
 from mmfuse_asd.model.hub import find_folder
 from mmfuse_asd.model.layers import unpack, zero_absent
-from mmfuse_asd.model.logmel import HOP, WINDOW, LogMel
 from mmfuse_asd.model.tensors import check_tensors, read_safetensors
 
 _LARGE = "openai/whisper-large-v3"

@@ -1,6 +1,6 @@
 """From a file to frames, audio, shots, face tracks, landmarks and crops. Nothing here imports torch."""
 
-from mmfuse_asd.video.audio import read_audio
+from mmfuse_asd.media.audio import read_audio
 from mmfuse_asd.video.networks import find_faces
 from mmfuse_asd.video.reader import FaceReader, clip_from_images, read_tracks
 from mmfuse_asd.video.tracks import FaceTrack

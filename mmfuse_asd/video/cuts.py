@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 import cv2
 import numpy as np
 
-from mmfuse_asd.video.picture import Picture
+from mmfuse_asd.media.picture import Picture
 
 THUMBNAIL = (96, 54)
 

@@ -10,8 +10,8 @@ import cv2
 import numpy as np
 from ai_edge_litert.interpreter import Interpreter
 
+from mmfuse_asd.media.picture import Picture, square_view
 from mmfuse_asd.video.model_files import DETECTOR, MESH, model_bytes
-from mmfuse_asd.video.picture import Picture, square_view
 
 SIDE = 192
 MIN_SCORE = 0.5

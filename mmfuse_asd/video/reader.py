@@ -12,12 +12,12 @@ import numpy as np
 
 from mmfuse_asd.clips import Clip, frame_length
 from mmfuse_asd.errors import InputError
+from mmfuse_asd.media.audio import Audio
+from mmfuse_asd.media.background import run_ahead
+from mmfuse_asd.media.picture import Picture
+from mmfuse_asd.media.video import Video
 from mmfuse_asd.preprocessing import Preprocessing
-from mmfuse_asd.video.audio import Audio
-from mmfuse_asd.video.background import run_ahead
 from mmfuse_asd.video.cuts import mark_cuts
-from mmfuse_asd.video.frames import Video
-from mmfuse_asd.video.picture import Picture
 from mmfuse_asd.video.tracking import Boxes, BoxFollower, FaceFinder, Frame, scanned
 from mmfuse_asd.video.tracks import EPSILON, MAX_GAP, SMOOTHING, FaceTrack, Resampler, Sightings
 

@@ -11,8 +11,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from mmfuse_asd.media.background import side_by_side
+from mmfuse_asd.media.picture import Picture
 from mmfuse_asd.preprocessing import Preprocessing
-from mmfuse_asd.video.background import side_by_side
 from mmfuse_asd.video.networks import (
     MIN_SCORE,
     Face,
@@ -26,7 +27,6 @@ from mmfuse_asd.video.networks import (
     scan,
     search,
 )
-from mmfuse_asd.video.picture import Picture
 from mmfuse_asd.video.tracks import EPSILON, MAX_GAP, Sightings, interpolate
 
 # Seconds between scans of the whole picture, scans by tiles, and searches for a face that FaceMesh has lost.

@@ -7,9 +7,9 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from mmfuse_asd.clips import Clip
+from mmfuse_asd.media.picture import Picture, box_view
 from mmfuse_asd.preprocessing import LANDMARK_POINTS, MOUTH_SIZE, Preprocessing
 from mmfuse_asd.video.networks import Face
-from mmfuse_asd.video.picture import Picture, box_view
 
 # Shorter failures are interpolated; longer ones are missing observations.
 MAX_GAP = 1.0

@@ -8,9 +8,10 @@ from hypothesis import strategies as st
 from media import noise, repeat_video, scene, write_video
 from tiny import random_clip, tiny_model
 
-from mmfuse_asd import InputError, SpeakerDetector, scoring
+from mmfuse_asd import InputError, SpeakerDetector
 from mmfuse_asd.model import collate
-from mmfuse_asd.scoring import StreamScorer, score_clips
+from mmfuse_asd.scoring import score_clips, windows
+from mmfuse_asd.scoring.windows import StreamScorer
 from mmfuse_asd.video import read_tracks
 
 LIGHT = {"face": None, "mouth": "landmarks", "frame_rate": 25}
@@ -77,7 +78,7 @@ def test_windows_leave_no_seam():
 
 
 def test_audio_is_encoded_once_for_all_faces_even_across_batches(video, monkeypatch):
-    monkeypatch.setitem(scoring.BATCH_FRAMES, "landmarks", 10)
+    monkeypatch.setitem(windows.BATCH_FRAMES, "landmarks", 10)
     model, rows = tiny_model(**LIGHT, **SHORT), []
     model.encoders["audio"].register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
     assert len(SpeakerDetector(model)(video).tracks) == 2
@@ -86,7 +87,7 @@ def test_audio_is_encoded_once_for_all_faces_even_across_batches(video, monkeypa
 
 @pytest.mark.parametrize("level", [0, 0.1])
 def test_silence_keeps_to_the_batch_limit_as_any_sound_does(level, monkeypatch):
-    monkeypatch.setitem(scoring.BATCH_FRAMES, "landmarks", 150)
+    monkeypatch.setitem(windows.BATCH_FRAMES, "landmarks", 150)
     model, clip, rows = tiny_model(**LIGHT, **SHORT), random_clip(500), []
     model.encoders["audio"].register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
     score_clips(model, [replace(clip, audio=level * clip.audio)])

@@ -2,7 +2,7 @@ import pytest
 import torch
 from tiny import MOUTH, WHISPER
 
-from mmfuse_asd.model.encoder import build_encoder
+from mmfuse_asd.model.encoders.base import build_encoder
 
 
 @pytest.fixture

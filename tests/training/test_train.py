@@ -20,7 +20,7 @@ from torch import nn
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.evaluation.evaluate import evaluate
 from mmfuse_asd.model import ROAMASD
-from mmfuse_asd.model.encoder import PretrainedEncoder, register_encoder
+from mmfuse_asd.model.encoders.base import PretrainedEncoder, register_encoder
 from mmfuse_asd.training.calibration import fit_calibration
 from mmfuse_asd.training.config import load_config
 from mmfuse_asd.training.folder import claim

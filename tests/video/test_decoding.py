@@ -9,10 +9,10 @@ import pytest
 from media import RATE, drifting, noise, scene, write_video
 
 from mmfuse_asd.errors import InputError
+from mmfuse_asd.media.audio import Audio
+from mmfuse_asd.media.video import Video
 from mmfuse_asd.preprocessing import Preprocessing
 from mmfuse_asd.video import FaceReader, read_audio
-from mmfuse_asd.video.audio import Audio
-from mmfuse_asd.video.frames import Video
 
 PICTURE = scene((100, 90, 70))
 TINY = np.full((32, 32, 3), 90, np.uint8)

@@ -11,8 +11,8 @@ import numpy as np
 
 from mmfuse_asd.clips import Clip
 from mmfuse_asd.errors import InputError
+from mmfuse_asd.media.container import decode, open_media, seek
 from mmfuse_asd.preprocessing import SAMPLE_RATE
-from mmfuse_asd.video.container import decode, open_media, seek
 
 # Timestamps are rounded, so a smaller step between frames is neither a gap nor an overlap.
 JITTER = 0.02

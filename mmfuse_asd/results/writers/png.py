@@ -9,9 +9,9 @@ import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 
-from mmfuse_asd.turns import HOLE, Track
-from mmfuse_asd.video.frames import Video
-from mmfuse_asd.video.picture import square_view
+from mmfuse_asd.media.picture import square_view
+from mmfuse_asd.media.video import Video
+from mmfuse_asd.results.track import HOLE, Track
 
 DPI, WIDTH, ROW, THUMBNAIL = 100, 1400, 60, 52  # pixels
 MAX_ROWS, MAX_LABEL = 500, 24

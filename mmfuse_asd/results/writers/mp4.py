@@ -10,11 +10,11 @@ import av
 import cv2
 import numpy as np
 
-from mmfuse_asd.turns import THRESHOLD, Track
-from mmfuse_asd.video.audio import Audio
-from mmfuse_asd.video.background import run_ahead
-from mmfuse_asd.video.frames import Video
-from mmfuse_asd.video.picture import split_planes
+from mmfuse_asd.media.audio import Audio
+from mmfuse_asd.media.background import run_ahead
+from mmfuse_asd.media.picture import split_planes
+from mmfuse_asd.media.video import Video
+from mmfuse_asd.results.track import THRESHOLD, Track
 
 GREEN, RED = (128, 66, 49), (90, 98, 221)  # as Y, U, V
 MAX_SIDE, SAMPLE_RATE = 1920, 48_000

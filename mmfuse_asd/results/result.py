@@ -14,7 +14,7 @@ import numpy as np
 
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.files import atomic, spreadsheet_safe
-from mmfuse_asd.turns import Track, join_turns
+from mmfuse_asd.results.track import Track, join_turns
 
 FORMAT = 1
 FORMATS = ("json", "csv", "rttm", "mp4", "png")
@@ -152,12 +152,12 @@ class Result:
         path.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
 
     def _write_mp4(self, path: Path, progress: Progress | None) -> None:
-        from mmfuse_asd.overlay import write_overlay
+        from mmfuse_asd.results.writers.mp4 import write_overlay
 
         write_overlay(self.tracks, self._video_file(), path, lambda time: progress and progress(time, self.duration))
 
     def _write_png(self, path: Path) -> None:
-        from mmfuse_asd.timeline import MAX_ROWS, write_timeline
+        from mmfuse_asd.results.writers.png import MAX_ROWS, write_timeline
 
         tracks, title = self.longest_speakers(MAX_ROWS), self.video.encode(errors="replace").decode()
         if len(tracks) < len(self.tracks):

@@ -12,8 +12,8 @@ from av.sidedata.sidedata import Type as SideData
 from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
 from mmfuse_asd.errors import InputError
-from mmfuse_asd.video.container import decode, open_media, origin, seek
-from mmfuse_asd.video.picture import Picture, halved
+from mmfuse_asd.media.container import decode, open_media, origin, seek
+from mmfuse_asd.media.picture import Picture, halved
 
 MAX_SIDE = 8192
 # Larger pictures are halved to at most this side as they are decoded, which bounds the memory of held frames.

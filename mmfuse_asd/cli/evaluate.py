@@ -1,74 +1,22 @@
-"""The commands ``prepare``, ``score``, ``evaluate`` and ``robustness``."""
+"""The commands ``score``, ``evaluate`` and ``robustness``."""
 
 import json
-import os
-import re
-import sys
 from dataclasses import asdict
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from mmfuse_asd.cli.messages import print_error, printable
+from mmfuse_asd.cli.messages import printable
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.files import atomic
 
 if TYPE_CHECKING:
-    from mmfuse_asd.model import ROAMASD, ModelConfig
-    from mmfuse_asd.preprocessing import Preprocessing
+    from mmfuse_asd.model import ROAMASD
 
 Stores = Annotated[list[Path], typer.Argument(metavar="STORE...", help="Folders made by prepare.")]
 Device = Annotated[str | None, typer.Option(help="Where the model runs. [default: CUDA if there is one]")]
 AllowMissing = Annotated[bool, typer.Option("--allow-missing", help="Score a store that lacks some of its videos.")]
-
-
-def prepare(
-    annotations: Annotated[
-        Path, typer.Argument(metavar="LABELS", help="AVA-style CSV, span CSV or ASW's JSON: a file or a folder.")
-    ],
-    videos: Annotated[Path, typer.Option(metavar="DIR", help="The videos, or TalkNet's clips_videos/SPLIT.")],
-    out: Annotated[Path, typer.Option(metavar="STORE", help="The store to make or finish.")],
-    model: Annotated[str, typer.Option(metavar="M", help="Who will read it: paper, small, a folder or a Hub id.")],
-    settings: Annotated[
-        list[str] | None, typer.Option("--set", metavar="NAME=VALUE", help="Change a setting, such as face_size=112.")
-    ] = None,
-    workers: Annotated[int | None, typer.Option(metavar="N", help="Processes. [default: one for each core]")] = None,
-    shard: Annotated[
-        str | None, typer.Option(metavar="I/N", help="Do share I of N, counted from 0. [default: torchrun's rank]")
-    ] = None,
-) -> None:
-    """Turn labelled videos into a store for train, evaluate and robustness.
-
-    A rerun does only what is left. The exit status is 1 if any video could not be used.
-    """
-    import cv2
-
-    from mmfuse_asd.cli.running import place, progress_bar, ranks_together
-    from mmfuse_asd.data.prepare import prepare
-
-    if shard is not None and not re.fullmatch(r"\d+/\d+", shard):
-        raise InputError(f"--shard is {shard}; give a form like 0/4")
-    rank, world_size = place() if shard is None else map(int, shard.split("/"))
-    if workers is None:
-        # A scheduler may grant only some of the machine's cores.
-        cores = len(os.sched_getaffinity(0)) if sys.platform == "linux" else os.cpu_count() or 1
-        workers = max(1, cores // int(os.environ.get("LOCAL_WORLD_SIZE", 1)))
-    cv2.setNumThreads(1)  # As in the workers, since a single video is prepared here.
-    rule = _preprocessing(model, settings or [])
-    with ranks_together():
-        with progress_bar(str(out)) as progress:
-            report = prepare(
-                annotations, videos, out, rule, workers=workers, rank=rank, world_size=world_size, progress=progress
-            )
-        for video_id, notes in report.notes.items():
-            print(printable(f"{video_id}: {'; '.join(notes)}"))
-        for video_id, problem in report.failed.items():
-            print_error(f"{video_id}: {problem}")
-        counts = f"{len(report.prepared)} prepared, {len(report.kept)} already there, {len(report.failed)} not usable"
-        print(printable(f"{out}: {counts}"), flush=True)
-    if report.failed:
-        raise typer.Exit(1)
 
 
 def score(
@@ -98,7 +46,7 @@ def evaluate(
     allow_missing: AllowMissing = False,
 ) -> None:
     """Score each model on each store. Under torchrun the ranks share the work."""
-    from mmfuse_asd.cli.running import place, progress_bar, ranks_together
+    from mmfuse_asd.cli.running import place, progress_bar, ranks_together, saved_config
     from mmfuse_asd.cli.tables import cross_table, scores_table
     from mmfuse_asd.data.ava import write_predictions
     from mmfuse_asd.data.store import Store
@@ -106,7 +54,7 @@ def evaluate(
 
     _require_new(out)
     opened = {str(folder): Store(folder) for folder in stores}
-    configs = {name: _saved_config(name) for name in models or ["small"]}
+    configs = {name: saved_config(name) for name in models or ["small"]}
     for config in configs.values():
         for store in opened.values():
             check(config, store, allow_missing)
@@ -146,7 +94,7 @@ def robustness(
     allow_missing: AllowMissing = False,
 ) -> None:
     """Measure the loss of mAP inside gaps in the audio, face and mouth. Under torchrun the ranks share the work."""
-    from mmfuse_asd.cli.running import place, progress_bar, ranks_together
+    from mmfuse_asd.cli.running import place, progress_bar, ranks_together, saved_config
     from mmfuse_asd.cli.tables import robustness_tables
     from mmfuse_asd.data.store import Store
     from mmfuse_asd.evaluation.evaluate import check
@@ -161,7 +109,7 @@ def robustness(
     chosen += [_for_each("--baseline", baselines, stores)] if baselines else []
     for store, *names in zip(opened.values(), *chosen, strict=True):
         for name in names:
-            check(_saved_config(name), store, allow_missing)
+            check(saved_config(name), store, allow_missing)
     tables, records = {}, []
     with ranks_together():
         for (name, store), *names in zip(opened.items(), *chosen, strict=True):
@@ -183,27 +131,6 @@ def robustness(
         for name, figure in plot_robustness(tables).items():
             with atomic(out / f"{name}.png") as path:
                 figure.savefig(path)
-
-
-def _preprocessing(model: str, settings: list[str]) -> "Preprocessing":
-    import yaml
-
-    from mmfuse_asd.model.config import PRESETS, ModelConfig
-
-    config = ModelConfig.preset(model) if model in PRESETS else _saved_config(model)
-    for setting in settings:
-        try:
-            name, value = setting.split("=", 1)
-            config = config.override(**{name: yaml.safe_load(value)})
-        except (TypeError, ValueError, yaml.YAMLError) as error:
-            raise InputError(f"cannot apply --set {setting} as NAME=VALUE: {error}") from error
-    return config.preprocessing
-
-
-def _saved_config(model: str) -> "ModelConfig":
-    from mmfuse_asd.model.storage import find_model, read
-
-    return read(find_model(model)).config
 
 
 def _load(model: str, device: str | None) -> "ROAMASD":

@@ -16,8 +16,8 @@ from unicodedata import normalize
 
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.files import atomic
+from mmfuse_asd.media.container import VIDEO_SUFFIXES, video_ids
 from mmfuse_asd.results import Progress, Result
-from mmfuse_asd.video.container import VIDEO_SUFFIXES, video_ids
 
 RECEIPTS = ".mmfuse-asd"
 FORMAT = 1

@@ -12,9 +12,9 @@ import numpy as np
 
 from mmfuse_asd.data.labels import VideoLabels
 from mmfuse_asd.errors import InputError
+from mmfuse_asd.media.container import VIDEO_SUFFIXES, video_ids
 from mmfuse_asd.preprocessing import Preprocessing
 from mmfuse_asd.video import FaceReader, FaceTrack, clip_from_images, read_audio
-from mmfuse_asd.video.container import VIDEO_SUFFIXES, video_ids
 from mmfuse_asd.video.tracking import Boxes
 
 _WHOLE_IMAGE = np.array([0.0, 0.0, 1.0, 1.0])

@@ -1,0 +1,1 @@
+"""Files and pipes to timestamped pictures and sound. Nothing here knows of faces."""
