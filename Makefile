@@ -30,7 +30,7 @@ docs: .venv/.dev
 	$(BIN)/sphinx-build -q -W -b doctest docs docs/_build/doctest -d docs/_build/doctrees
 
 check-install: .venv/.dev
-	PYTHON="$(PYTHON)" TORCH="$(TORCH)" .ci/check-install $(SOURCE)
+	$(BIN)/python .ci/check_install.py $(SOURCE) $(ARGS)
 
 # Everything that needs a GPU: the tests on the real kernels, then every benchmark.
 gpu: .venv/.dev
