@@ -58,13 +58,14 @@ class Environment:
 
     def install(self, *requirements: str | Path) -> None:
         # Without wheels only, "lowest" would compile releases that are older than the Python.
-        options = ["--resolution", self.resolution, "--only-binary", ":all:", "--no-binary", "mmfuse"]
+        options = ["--resolution", self.resolution, "--only-binary", ":all:"]
         run(*UV, "pip", "install", "--python", "env", *options, *requirements, folder=self.folder)
 
     def install_project(self, source: str, *extras: str) -> None:
         # uv lowers only the requirements that it is given itself, so it gets the project's list too.
         listed = ["--requirements", str(ROOT / "pyproject.toml"), *(f"--extra={extra}" for extra in extras)]
-        self.install(f"mmfuse[{','.join(extras)}] @ {source}", *listed)
+        build = [] if source.endswith(".whl") else ["--no-binary", "mmfuse"]
+        self.install(f"mmfuse[{','.join(extras)}] @ {source}", *listed, *build)
 
     def packages(self) -> dict[str, str]:
         listing = run(sys.executable, "-m", "uv", "pip", "list", "--python", "env", "--format=json", folder=self.folder)
