@@ -1,6 +1,6 @@
 """Fuse timestamped streams by joint attention."""
 
-from mmfuse.attention import joint_attention
+from mmfuse.attention import joint_attention, prepare_attention
 from mmfuse.attribution import AttentionShares, attention_shares
 from mmfuse.backends import resolve_backend
 from mmfuse.batching import collate
@@ -25,6 +25,7 @@ __all__ = [
     "joint_attention",
     "mask_scattered",
     "mask_spans",
+    "prepare_attention",
     "resample",
     "resolve_backend",
     "rope_frequencies",

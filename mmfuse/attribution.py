@@ -1,19 +1,18 @@
 """Where each query's attention goes."""
 
 from collections.abc import Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
+from einops import rearrange
 from torch import Tensor
 
-from mmfuse.backends import Attend
 from mmfuse.fusion import JointFusion
 from mmfuse.stream import Stream, given_streams
-from mmfuse.timeline import take
 
 
 class AttentionShares(NamedTuple):
-    """Shares of attention. Together they sum to 1 for a present query, and are 0 for an absent one."""
+    """Shares of attention. They sum to 1, or are all 0 for a query that is absent or sees no token."""
 
     #: By name, for every stream of the module.
     streams: dict[str, Tensor]
@@ -25,9 +24,10 @@ class AttentionShares(NamedTuple):
 def attention_shares(
     fusion: JointFusion,
     streams: Mapping[str, Stream | None],
-    query_times: Tensor,
+    query_times: Any = None,
     query_mask: Tensor | None = None,
     *,
+    query_features: Tensor | None = None,
     average: bool = True,
 ) -> AttentionShares:
     """Return each query's share of attention per stream, in linear memory.
@@ -36,7 +36,7 @@ def attention_shares(
 
     Args:
         fusion: in eval mode, unless its ``dropout`` is 0. Modality dropout is not applied.
-        streams: as for the module itself, like ``query_times`` and ``query_mask``.
+        streams: as for the module itself, like the three arguments for the queries.
         average: over layers and heads, to ``[B, Q]``; otherwise shares are ``[B, Q, depth, heads]``.
 
     Example:
@@ -45,27 +45,24 @@ def attention_shares(
         >>> shares.streams["video"], (shares.streams["audio"] + shares.queries).round(decimals=4)
         (tensor([[0.]]), tensor([[1.]]))
     """
-    given = given_streams(streams)
-    tokens, order, body, last, rows = fusion._arrange(given, query_times, query_mask)
-    lengths = [given[name].features.shape[1] if name in given else 0 for name in fusion.streams] + [rows.shape[1]]
-    kinds = torch.block_diag(*(tokens.new_ones(length, 1) for length in lengths))  # [N, streams + 1], one-hot
-    kinds = take(kinds.expand(len(tokens), -1, -1), order)[:, None]
+    batch = fusion._arrange(given_streams(streams), query_times, query_mask, query_features)
+    sequence, from_queries = batch.sequence, batch.sequence.from_queries()
+    count = sequence.values.shape[1] - sequence.first_query
+    lengths = [*batch.lengths.values(), count if sequence.key_count is None else 0]
+    kinds = torch.block_diag(*(sequence.values.new_ones(length, 1) for length in lengths))  # [keys, kinds], one-hot
     found = []
 
-    def observed(attend: Attend, queries_only: bool) -> Attend:
-        def observe(q: Tensor, k: Tensor, v: Tensor) -> Tensor:
-            # Attending to one-hot values sums the weights of each kind of token.
-            asking, dim = q if queries_only else take(q, rows), v.shape[-1]
-            parts = (torch.nn.functional.pad(part, (0, dim - part.shape[-1])) for part in kinds.split(dim, dim=-1))
-            found.append(torch.cat([last(asking, k, part.to(v.dtype).expand_as(v)) for part in parts], dim=-1))
-            return attend(q, k, v)
+    def observe(layer: int, q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor]:
+        # Attending to one-hot values sums the weights of each kind of token.
+        asking, dim = q[:, :, q.shape[2] - count :], v.shape[-1]
+        parts = (torch.nn.functional.pad(part, (0, dim - part.shape[-1])) for part in kinds.split(dim, dim=-1))
+        sums = torch.cat([from_queries(asking, k, part.to(v.dtype).expand_as(v)) for part in parts], dim=-1)
+        found.append(sums[..., : len(lengths)].float())
+        return k, v
 
-        return observe
-
-    *earlier, final = fusion.layers
-    for layer in earlier:
-        tokens = layer(tokens, observed(body, False))
-    final(tokens, observed(last, True), rows)
-    shares = torch.stack(found)[..., : len(lengths)].float().permute(4, 1, 3, 0, 2)  # [kinds, B, Q, depth, heads]
-    *by_stream, queries = shares.mean((3, 4)) if average else shares
-    return AttentionShares(dict(zip(fusion.streams, by_stream, strict=True)), queries)
+    fusion._run_layers(sequence, observe)
+    shares = batch.by_query(rearrange(found, "layer b h q kind -> b q (kind layer h)"))
+    shares = shares.unflatten(-1, (len(lengths), len(found), fusion.heads)).movedim(-3, 0)
+    *by_stream, queries = shares.mean((-2, -1)) if average else shares
+    absent = dict.fromkeys(fusion.streams, torch.zeros_like(queries))
+    return AttentionShares(absent | dict(zip(batch.lengths, by_stream, strict=True)), queries)

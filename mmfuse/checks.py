@@ -4,6 +4,7 @@ import math
 from collections.abc import Sequence
 from numbers import Integral, Real
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -11,7 +12,7 @@ HALF = (torch.float16, torch.bfloat16)
 
 
 def is_number(value: object) -> bool:
-    return isinstance(value, Real)
+    return isinstance(value, Real) and not isinstance(value, np.timedelta64)  # which numpy counts as an integer
 
 
 def check_tensor(name: str, value: object, axes: str) -> None:
@@ -39,13 +40,13 @@ def check_device(name: str, value: Tensor, *devices: torch.device) -> None:
         raise ValueError(f"{name} must be on {devices[0]} like the rest, got {value.device}")
 
 
-def check_mask(name: str, mask: Tensor | None, batch: int, length: int, device: torch.device) -> None:
+def check_mask(name: str, mask: Tensor | None, batch: int, length: int, *devices: torch.device) -> None:
     if mask is None:
         return
     check_shape(name, mask, (batch, length), (batch, 1))
     if mask.dtype != torch.bool:
         raise ValueError(f"{name} must be torch.bool, True where a token is present, got {mask.dtype}")
-    check_device(name, mask, device)
+    check_device(name, mask, *devices)
 
 
 def check_positive(name: str, value: float) -> None:

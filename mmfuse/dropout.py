@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from mmfuse.checks import check_fraction, check_positive
 from mmfuse.clock import align
+from mmfuse.moving import is_capturing
 from mmfuse.stream import Stream, given_streams
 from mmfuse.timeline import invert
 
@@ -37,8 +38,8 @@ class ModalityDropout(nn.Module):
                 check_fraction(f'modality dropout of stream "{name}"', chance)
         else:
             check_fraction("modality dropout", p)
-        self.p = dict(p) if isinstance(p, Mapping) else p
-        self.keep_one = keep_one
+        self.p = {name: float(chance) for name, chance in p.items()} if isinstance(p, Mapping) else float(p)
+        self.keep_one = bool(keep_one)
         self.generator = generator
 
     def forward(self, streams: Mapping[str, Stream | None]) -> dict[str, Stream]:
@@ -48,7 +49,11 @@ class ModalityDropout(nn.Module):
             return given
         names = sorted(given)  # so that a seed hides the same streams in whatever order they come
         features = given[names[0]].features
-        draws = _uniform((2, len(names), features.shape[0]), features.device, self.generator)
+        # Drawn on the host, the hidden tokens are counted without a wait. A graph must draw anew at each replay.
+        on_host = not (self.keep_one or torch.compiler.is_compiling() or is_capturing(features))
+        on_host = on_host and (self.generator is None or self.generator.device.type == "cpu")
+        device = torch.device("cpu") if on_host else features.device
+        draws = _uniform((2, len(names), features.shape[0]), device, self.generator)
         chances = [self.p.get(name, 0.0) if isinstance(self.p, dict) else self.p for name in names]
         keep = torch.stack([draws[0, index] >= chance for index, chance in enumerate(chances)])
         if self.keep_one:

@@ -1,66 +1,86 @@
-"""Fuse any set of streams into one vector for each query time."""
+"""Fuse any set of streams into one vector for each query."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
-from typing import NamedTuple, Self
+from collections.abc import Callable, Mapping
+from collections.abc import Sequence as Listing
+from functools import partial
+from typing import Any, NamedTuple, Self
 
 import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from mmfuse.attention import compute_dtype
-from mmfuse.backends import Attend, Plan, check_backend
+from mmfuse import mismatch, settings
+from mmfuse.backends import Plan, check_backend
 from mmfuse.checks import (
     HALF,
     check_count,
-    check_device,
     check_fraction,
-    check_mask,
     check_positive,
     check_shape,
     check_window,
     exporting_onnx,
-    require,
 )
-from mmfuse.clock import Rounding, Stamps, align, check_times, clock_device
+from mmfuse.clock import Rounding, align, clock_device
+from mmfuse.dates import Duration, as_length
 from mmfuse.dropout import ModalityDropout
-from mmfuse.layers import FusionLayer, StreamInput
+from mmfuse.inputs import Queries, check_dates, check_names, check_streams, read_queries
+from mmfuse.layers import EMBEDDING_STD, FusionLayer, StreamInput
+from mmfuse.sequence import Attention, Sequence, cleared, present_tokens
 from mmfuse.stream import Stream, given_streams
-from mmfuse.timeline import Window, invert, take
-from mmfuse.timing import alibi_slopes, rope_frequencies, wide
+from mmfuse.timeline import Window
+from mmfuse.timing import alibi_slopes, compute_dtype, rope_frequencies, wide
 
-# A stream that starts at 0 by default, and ends this many time units from the nearest query, is on another clock.
-_FAR = 256
+#: Gets a layer's number and its q, k and v, and returns the k and v to attend to.
+Cache = Callable[[int, Tensor, Tensor, Tensor], tuple[Tensor, Tensor]]
+
+_SETTINGS = "_extra_state"  # torch's name for what `get_extra_state` returns
 
 
-class _Sequence(NamedTuple):
-    tokens: Tensor  # [B, N, dim], in time order if the back end sorts
-    order: Tensor | None  # each token's place before sorting: streams as declared, then queries
-    body: Attend  # attention among all tokens
-    last: Attend  # attention from the queries alone
-    rows: Tensor  # [B or 1, Q]: where the queries lie
+class _Batch(NamedTuple):
+    """A call's input, ready for the layers."""
+
+    sequence: Sequence
+    lengths: dict[str, int]  # of the streams, in the order in which the sequence holds them
+    queries: Queries
+    places: Tensor | None  # where the sequence's queries lie among the B * Q, if some were left out
+
+    def by_query(self, rows: Tensor) -> Tensor:
+        """Turn a result for each of the sequence's queries into ``[B, Q, C]``, with zeros for the absent ones."""
+        (batch, count, _), width = self.queries.features.shape, rows.shape[-1]
+        if self.places is not None:
+            rows = rows.new_zeros(batch * count, width).index_copy(0, self.places, rows[0])
+        rows = rows.reshape(batch, count, width)
+        rows = rows if self.queries.mask is None else rows.where(self.queries.mask[..., None], 0)
+        return rows[:, 0] if self.queries.single else rows
 
 
 class JointFusion(nn.Module):
     """Joint self-attention over the tokens of all streams and one query token for each time asked about.
 
-    Each token gets its stream's type embedding. Queries are copies of one learned vector and have no type. Time
-    enters through RoPE and an ALiBi bias, as in :func:`joint_attention`.
+    Each token gets its stream's type embedding. Queries are copies of one learned vector, plus their projected
+    features. Time enters through RoPE and an ALiBi bias, as in :func:`joint_attention`. The state dict holds the
+    settings too: see :meth:`from_state_dict`.
 
     Args:
         streams: the width of each stream's features, by name. A width other than ``dim`` gets a linear projection.
-        time_unit: the step that matters, in the timestamps' own unit: 0.04 for video timed in seconds.
+        time_unit: the step that matters, in the timestamps' own unit: 0.04 for video timed in seconds. For datetimes
+            and timedeltas it is a duration, such as ``np.timedelta64(1, "h")``.
         dim: the width of tokens and of the result.
         depth: the number of pre-norm Transformer layers.
         heads: the number of attention heads.
         ffn_dim: the width of the feed-forward networks; by default ``4 * dim``.
+        query_dim: the width of ``query_features``, if queries have any.
+        joint_queries: whether tokens and queries attend to queries. If not, no answer depends on what else is asked.
         dropout: on the residual branches.
         modality_dropout: the chance of hiding a stream in training: a number, a dict by name, or a
             :class:`ModalityDropout`.
-        slopes: one for each head, per unit of time; by default :func:`alibi_slopes`.
+        slopes: one for each head, per unit of time, or per ``time_unit`` if that is a duration; by default
+            :func:`alibi_slopes`.
         learn_slopes: train the slopes, as the parameter ``log_slopes = log(slopes * time_unit)``.
         rope_base: see :func:`rope_frequencies`; None for no RoPE.
-        window: ``(past, future)``: how far a token sees in each layer.
+        window: ``(past, future)``: how far a token sees in each layer. They are durations if ``time_unit`` is one.
+        check_clocks: refuse a stream that seems to be on another clock, and a time unit that seems far too small.
         backend: see :func:`resolve_backend`.
         checkpoint: keep only each layer's input for the backward pass, and compute the rest again.
 
@@ -75,17 +95,20 @@ class JointFusion(nn.Module):
         self,
         streams: Mapping[str, int],
         *,
-        time_unit: float,
+        time_unit: float | Duration,
         dim: int = 256,
         depth: int = 4,
         heads: int = 4,
         ffn_dim: int | None = None,
+        query_dim: int | None = None,
+        joint_queries: bool = True,
         dropout: float = 0.0,
         modality_dropout: float | Mapping[str, float] | ModalityDropout | None = None,
-        slopes: Tensor | Sequence[float] | None = None,
+        slopes: Tensor | Listing[float] | None = None,
         learn_slopes: bool = False,
         rope_base: float | None = 10000,
-        window: tuple[float, float] | None = None,
+        window: tuple[float | Duration, float | Duration] | None = None,
+        check_clocks: bool = True,
         backend: str = "auto",
         checkpoint: bool = False,
     ) -> None:
@@ -97,157 +120,255 @@ class JointFusion(nn.Module):
         ffn_dim = 4 * dim if ffn_dim is None else ffn_dim
         for name, count in (("dim", dim), ("depth", depth), ("heads", heads), ("ffn_dim", ffn_dim)):
             check_count(name, count)
+        if query_dim is not None:
+            check_count("query_dim", query_dim)
         if dim % heads:
             raise ValueError(f"dim must be a multiple of heads, got dim={dim} and heads={heads}")
-        check_positive("time_unit", time_unit)
+        self._dated = isinstance(time_unit, Duration)
+        unit = as_length("time_unit", time_unit, self._dated)
+        check_positive("time_unit", unit)
         check_fraction("dropout", dropout)
-        check_window(window)
         check_backend(backend)
-        self.streams, self.checkpoint = dict(streams), checkpoint
-        self.time_unit, self.dim, self.heads, self.backend = float(time_unit), int(dim), int(heads), backend
-        self.window = None if window is None else (float(window[0]), float(window[1]))
+        self.streams = {name: int(width) for name, width in streams.items()}
+        self.time_unit, self.dim, self.heads, self.query_dim = float(unit), int(dim), int(heads), query_dim
+        self.window = _window(window, self._dated)
+        self.joint_queries, self.check_clocks = bool(joint_queries), bool(check_clocks)
+        self.backend, self.checkpoint = backend, checkpoint
 
         if modality_dropout is not None and not isinstance(modality_dropout, ModalityDropout):
             modality_dropout = ModalityDropout(modality_dropout)
         if modality_dropout is not None and isinstance(modality_dropout.p, dict):
-            self._check_names(modality_dropout.p, "modality_dropout")
+            check_names(modality_dropout.p, self.streams, "modality_dropout")
         self.modality_dropout = modality_dropout
         self.inputs = nn.ModuleDict({_key(name): StreamInput(width, dim) for name, width in streams.items()})
-        self.query = nn.Parameter(torch.randn(dim) * 0.02)
+        self.query = nn.Parameter(torch.randn(dim) * EMBEDDING_STD)
         self.layers = nn.ModuleList(FusionLayer(dim, heads, ffn_dim, dropout) for _ in range(depth))
         self.norm = nn.LayerNorm(dim)
+        self.query_input = None if query_dim is None else nn.Linear(query_dim, dim, bias=False)
 
         # Plain attributes, since buffers would be rounded when the module is cast.
         with torch.device("cpu"):
-            self.frequencies = None if rope_base is None else rope_frequencies(dim // heads, time_unit, rope_base)
-            self._slopes = _initial_slopes(slopes, heads, time_unit, learn_slopes)
+            self.frequencies = None if rope_base is None else rope_frequencies(dim // heads, unit, rope_base)
+            self._slopes = alibi_slopes(heads, unit, dtype=torch.float64)
+            given_slopes = None if slopes is None else _checked_slopes(slopes, heads, learn_slopes)
+        if given_slopes is not None:
+            self._slopes = given_slopes / (unit if self._dated else 1)
         self.log_slopes = None
         if learn_slopes:
-            self.log_slopes = nn.Parameter(
-                (self._slopes * time_unit).log().to(self.query.device, wide(self.query.dtype))
-            )
+            self.log_slopes = nn.Parameter(self._first_log_slopes().to(self.query.device, wide(self.query.dtype)))
+        self._fixed_settings = {
+            "ffn_dim": int(ffn_dim),
+            "dropout": float(dropout),
+            "slopes": None if given_slopes is None else given_slopes.tolist(),
+            "rope_base": None if rope_base is None else float(rope_base),
+        }
+        self._hollow = self.query.is_meta
         self._place_constants()
 
     @property
     def slopes(self) -> Tensor:
-        """The slopes in use, ``[heads]``, per unit of time."""
+        """The slopes in use, ``[heads]``, per unit of time: per nanosecond if ``time_unit`` is a duration."""
         return self._slopes if self.log_slopes is None else self.log_slopes.exp() / self.time_unit
 
     def forward(
-        self, streams: Mapping[str, Stream | None], query_times: Tensor, query_mask: Tensor | None = None
+        self,
+        streams: Mapping[str, Stream | None],
+        query_times: Any = None,
+        query_mask: Tensor | None = None,
+        *,
+        query_features: Tensor | None = None,
     ) -> Tensor:
-        """Fuse the streams at the query times.
+        """Fuse the streams at the query times or, without any, over each whole sample.
 
         Args:
-            streams: by name. A stream that is left out, None or wholly masked is absent.
-            query_times: ``[B, Q]`` or ``[Q]``, on the streams' clock.
+            streams: by name. A stream that is left out, None or wholly masked is absent. Features are cast to the
+                module's dtype.
+            query_times: ``[B, Q]`` or ``[Q]``, on the streams' clock and in any form that :class:`Stream` takes.
+                Without them, a query has no time: it reads every token alike, and nothing attends to it.
             query_mask: ``[B, Q]``, True where a query is present.
+            query_features: what is asked, ``[B, Q, query_dim]``, or ``[B, query_dim]`` for all queries of a sample.
 
         Returns:
-            ``[B, Q, dim]``; zeros for absent queries.
+            ``[B, Q, dim]``, with zeros for absent queries; or ``[B, dim]`` if no argument has an axis of queries.
         """
         given = given_streams(streams)
         if self.modality_dropout is not None and self.training:
             given = self.modality_dropout(given)
-        tokens, _, body, last, rows = self._arrange(given, query_times, query_mask)
-        for layer in self.layers:
-            # Nothing reads the other rows of the last layer.
-            arguments = (tokens, last, rows) if layer is self.layers[-1] else (tokens, body)
+        batch = self._arrange(given, query_times, query_mask, query_features)
+        return batch.by_query(self._run_layers(batch.sequence))
+
+    def extra_repr(self) -> str:
+        unit = f"{self.time_unit:g} ns" if self._dated else self.time_unit
+        return f"streams={self.streams}, time_unit={unit}, window={self.window}, backend={self.backend!r}"
+
+    def _run_layers(self, sequence: Sequence, cache: Cache | None = None) -> Tensor:
+        """Return the queries' rows. Offline fusion, live fusion and attribution all pass through here."""
+        tokens, depth = sequence.values, len(self.layers)
+        from_all = sequence.from_all() if depth > 1 else None
+        for index, layer in enumerate(self.layers):
+            attend, first_row = from_all, None
+            if attend is None or index == depth - 1:  # nothing reads the other rows of the last layer
+                attend, first_row = sequence.from_queries(), sequence.first_query
+            if cache is not None:
+                attend = partial(_through_cache, cache, index, attend)
+            arguments = (tokens, attend, first_row, sequence.key_count)
             again = self.checkpoint and torch.is_grad_enabled()
             tokens = checkpoint(layer, *arguments, use_reentrant=False) if again else layer(*arguments)
         fused: Tensor = self.norm(tokens)
-        return fused if query_mask is None else fused.where(query_mask[..., None], 0)
+        return fused
 
-    def extra_repr(self) -> str:
-        return f"streams={self.streams}, time_unit={self.time_unit}, window={self.window}, backend={self.backend!r}"
+    def _arrange(self, given: dict[str, Stream], times: Any, mask: Tensor | None, features: Tensor | None) -> _Batch:
+        """Check the input, leave out the absent tokens where their number is known, and embed the rest."""
+        check_streams(given, self.streams, self.query.device)
+        queries = read_queries(given, times, mask, features, self.query_dim or 0, self.query)
+        check_dates(given, queries, self._dated)
+        timeless = [name for name in self.streams if name in given and given[name].timeless]
+        timed = [name for name in self.streams if name in given and not given[name].timeless]
+        clocks, rounding = self._clocks({name: given[name] for name in timed}, queries, len(given) == len(self.streams))
 
-    def _arrange(self, given: dict[str, Stream], query_times: Tensor, query_mask: Tensor | None) -> "_Sequence":
-        """Join all tokens and sort them by time, once for all layers."""
-        batch = self._check_inputs(given, query_times, query_mask)
-        for name, stream in given.items():
-            self._check_start(name, stream, query_times, query_mask)
-        stamps = [given[name]._stamps(f'stream "{name}"') for name in self.streams if name in given]
-        stamps.append(Stamps("query_times", query_times, query_mask, query_times.dtype))
-        clocks, rounding = align(stamps, 1 / self.time_unit)
+        sources = [(given[name].features, given[name].mask) for name in timeless + timed]
+        sources.append((queries.features, queries.mask))
+        own_clocks = [None] * len(timeless) + clocks + [None] * (queries.times is None)
+        parts, places = present_tokens(sources, own_clocks)
+        size = parts[-1].values.shape[0]
 
-        parts = []
-        for name, width in self.streams.items():
-            if name in given:
-                parts.append(self._embed(name, given[name].features, given[name].mask))
-            elif torch.is_grad_enabled() and not exporting_onnx():
-                # No tokens, but the parameters join the graph, as DistributedDataParallel requires.
-                parts.append(self._embed(name, self.query.new_zeros(batch, 0, width), None))
-        count = query_times.shape[-1]
-        tokens = torch.cat([*parts, self.query.expand(batch, count, -1)], dim=1)
-        length = tokens.shape[1]
+        names: list[str | None] = [*timeless, *timed, None]
+        parts = [
+            part._replace(values=self._embed(name, cleared(part))) for name, part in zip(names, parts, strict=True)
+        ]
+        role = "pools" if queries.times is None else "joint" if self.joint_queries else "readers"
+        plan = partial(self._plan, rounding, size, any(part.masked for part in parts))
+        sequence = Sequence(plan, parts[: len(timeless)], parts[len(timeless) : -1], parts[-1], role)
+        if len(given) < len(self.streams) and torch.is_grad_enabled() and not exporting_onnx():
+            # No tokens, but the parameters join the graph, as DistributedDataParallel requires.
+            absent = {name: width for name, width in self.streams.items() if name not in given}
+            nothing = [self._embed(name, self.query.new_zeros(size, 0, width)) for name, width in absent.items()]
+            sequence.values = torch.cat([*nothing, sequence.values], dim=1)
+        lengths = {name: part.length for name, part in zip(timeless + timed, parts, strict=False)}
+        return _Batch(sequence, lengths, queries, places)
 
-        masked = any(part.mask is not None for part in stamps)
-        plan = self._plan(batch, length, length, rounding, masked)
-        keys = plan.timeline(torch.cat(clocks, dim=1), masked)
-        order, keys = keys.order, keys._replace(order=None)
-        rows = torch.arange(length - count, length, device=tokens.device)[None]
-        rows = rows if order is None else invert(order).index_select(1, rows[0])
-        last = plan.attention(plan.timeline(clocks[-1], masked=query_mask is not None), keys)
-        body = plan.attention(keys, keys) if len(self.layers) > 1 else last
-        return _Sequence(take(tokens, order), order, body, last, rows)
+    def _clocks(self, timed: dict[str, Stream], queries: Queries, complete: bool) -> tuple[list[Tensor], Rounding]:
+        """Return the times of the streams, then those of the queries, on one clock. ``complete``: none is left out."""
+        stamps = [stream._stamps(f'stream "{name}"') for name, stream in timed.items()]
+        if queries.times is not None:
+            stamps.append(queries.stamps())
+            for name, stream in timed.items() if self.check_clocks else ():
+                mismatch.check_start(name, stream, queries.times, queries.mask, self.time_unit)
+        if not stamps:
+            return [], Rounding(0.0, 0.0)
+        clocks, rounding = align(stamps, 1 / self.time_unit, causal=self.window is not None and self.window[1] <= 0)
+        if self.check_clocks and not exporting_onnx():
+            named = {part.name: clock for part, clock in zip(stamps, clocks, strict=True)}
+            mismatch.check_one_clock(named, rounding.origin, self.time_unit)
+            if complete and self._fixed_settings["slopes"] is None:  # slopes of the user's own set the reach
+                mismatch.check_time_unit(timed, dict(zip(timed, clocks, strict=False)), self.time_unit)
+        return clocks, rounding
 
-    def _embed(self, name: str, features: Tensor, mask: Tensor | None) -> Tensor:
-        tokens: Tensor = self.inputs[_key(name)](features, mask)
-        return tokens
+    def _embed(self, name: str | None, features: Tensor) -> Tensor:
+        """Turn a stream's features, or with no name those of queries, into tokens."""
+        if compute_dtype(features) != compute_dtype(self.query):
+            features = features.to(self.query.dtype)
+        if name is not None:
+            tokens: Tensor = self.inputs[_key(name)](features)
+            return tokens
+        if self.query_input is None:
+            return self.query.expand(*features.shape[:2], -1)
+        return self.query + self.query_input(features)
 
-    def _plan(self, batch: int, queries: int, keys: int, rounding: Rounding, masked: bool) -> Plan:
-        shape = (batch, self.heads, queries, keys, self.dim // self.heads)
-        window = None if self.window is None else Window(*self.window, rounding)
-        dtype, device = compute_dtype(self.query), self.query.device
-        return Plan(self.backend, shape, dtype, device, self.slopes, self.frequencies, window, masked=masked)
-
-    def _check_names(self, names: Mapping[str, object], where: str) -> None:
-        for name in names:
-            if name not in self.streams:
-                raise ValueError(f'unknown stream "{name}" in {where}; expected any of {list(self.streams)}')
-
-    def _check_inputs(self, given: dict[str, Stream], query_times: Tensor, query_mask: Tensor | None) -> int:
-        """Return the batch size."""
-        self._check_names(given, "the input")
-        if not isinstance(query_times, Tensor) or query_times.ndim not in (1, 2):
-            came = list(query_times.shape) if isinstance(query_times, Tensor) else type(query_times).__name__
-            raise ValueError(f"query_times must be a tensor [B, Q] or [Q], got {came}")
-        batched = [stream.features for stream in given.values()] + [query_mask, torch.atleast_2d(query_times)]
-        batch, device = next(x.shape[0] for x in batched if isinstance(x, Tensor)), self.query.device
-        for name, stream in given.items():
-            features = stream.features
-            check_shape(f'features of stream "{name}"', features, (*features.shape[:2], self.streams[name]))
-            check_device(f'stream "{name}"', features, device)
-            if compute_dtype(features) != compute_dtype(self.query):
-                raise ValueError(
-                    f'features of stream "{name}" must be {self.query.dtype} like the module, got {features.dtype}'
-                )
-        check_times("query_times", query_times, batch, query_times.shape[-1], device)
-        check_mask("query_mask", query_mask, batch, query_times.shape[-1], device)
-        return batch
-
-    def _check_start(self, name: str, stream: Stream, query_times: Tensor, query_mask: Tensor | None) -> None:
-        """Catch a forgotten ``start``: such a stream would be too far away to be heard, without any error."""
-        if stream.rate is None or not (isinstance(stream.start, Tensor) or stream.start == 0):
-            return
-        if not query_times.is_floating_point() or query_times.shape[-1] == 0 or stream.features.shape[1] == 0:
-            return
-        reach = _FAR * self.time_unit
-        far = (query_times < -reach) | (query_times > stream.features.shape[1] / stream.rate + reach)
-        if query_mask is None:
-            lost = far.all(-1)
-        else:
-            query_mask = query_mask.to(far.device)
-            lost = (far | ~query_mask).all(-1) & query_mask.any(-1)
-        if isinstance(stream.start, Tensor):  # as `collate` makes it
-            lost = lost & (stream.start == 0).to(far.device)
-        if stream.mask is not None:
-            lost = lost & stream.mask.any(-1).to(far.device)
-        require(
-            ~lost,
-            f'stream "{name}" starts at the default of 0, more than {_FAR} time units from every query; '
-            "pass its start on the queries' clock, or its times if it really lies that far away",
+    def _plan(self, rounding: Rounding, batch: int, masked: bool, rows: int, keys: int, with_time: bool) -> Plan:
+        shape = (batch, self.heads, rows, keys, self.dim // self.heads)
+        window = Window(*self.window, rounding) if self.window is not None and with_time else None
+        dtype, device, frequencies = (
+            compute_dtype(self.query),
+            self.query.device,
+            self.frequencies if with_time else None,
         )
+        return Plan(self.backend, shape, dtype, device, self.slopes, frequencies, window, masked=masked)
+
+    @classmethod
+    def from_state_dict(cls, state: Mapping[str, Tensor], prefix: str = "", **changes: Any) -> "JointFusion":
+        """Build a module from its state dict alone, on the device and in the dtype of those weights.
+
+        Args:
+            state: of the module, or of a model that holds it.
+            prefix: what its keys start with in such a model, such as ``"fusion."``.
+            changes: settings to give other values on purpose, such as ``window=(2.0, 0)`` or ``backend``.
+
+        Example:
+            >>> state = JointFusion({"imu": 6}, time_unit=0.02, heads=2).state_dict()
+            >>> JointFusion.from_state_dict(state).heads
+            2
+        """
+        if prefix + _SETTINGS not in state:
+            found = [key.removesuffix(_SETTINGS) for key in state if key.endswith(_SETTINGS)]
+            advice = f"try a prefix among {found}" if found else "build the module yourself, and call load_state_dict"
+            raise ValueError(f"the state dict holds no settings under the prefix {prefix!r}; {advice}")
+        weights = {key.removeprefix(prefix): value for key, value in state.items() if key.startswith(prefix)}
+        fusion = JointFusion(**settings.as_arguments(settings.decode(weights.pop(_SETTINGS))) | changes)
+        fusion.to(weights["query"].device, weights["query"].dtype).load_state_dict(weights)
+        return fusion
+
+    def get_extra_state(self) -> Tensor:
+        return settings.encode(self._settings())
+
+    def set_extra_state(self, state: Tensor | None) -> None:
+        if state is not None:
+            settings.check_same(settings.decode(state), self._settings())
+
+    def _settings(self) -> dict[str, Any]:
+        dropout = self.modality_dropout
+        return self._fixed_settings | {
+            "streams": self.streams,
+            "time_unit": self.time_unit,
+            "nanoseconds": self._dated,
+            "dim": self.dim,
+            "depth": len(self.layers),
+            "heads": self.heads,
+            "query_dim": self.query_dim and int(self.query_dim),
+            "joint_queries": self.joint_queries,
+            "modality_dropout": None if dropout is None else {"p": dropout.p, "keep_one": dropout.keep_one},
+            "learn_slopes": self.log_slopes is not None,
+            "window": self.window,
+            "check_clocks": self.check_clocks,
+        }
+
+    def _load_from_state_dict(self, state_dict: dict[str, Any], prefix: str, *rest: Any) -> None:
+        # Compare first, so that a refusal leaves the weights as they were. State dicts of 0.1.0 hold no settings.
+        self.set_extra_state(state_dict.get(prefix + _SETTINGS))
+        state_dict[prefix + _SETTINGS] = None  # in torch's own copy
+        super()._load_from_state_dict(state_dict, prefix, *rest)
+        self._hollow = False
+        self._place_constants()
+
+    def reset_parameters(self) -> None:
+        """Give every weight a fresh start, as after ``to_empty``."""
+        for module in self.modules():
+            if module is not self and hasattr(module, "reset_parameters"):
+                module.reset_parameters()  # type: ignore[operator]
+        self._reset_own()
+
+    def _reset_own(self) -> None:
+        """Initialise what no torch layer owns, but for the weights that transformers is just loading."""
+
+        def wanted(weight: Tensor) -> bool:
+            return not (self._hollow and getattr(weight, "_is_hf_initialized", False))
+
+        for vector in filter(wanted, (self.query, *(part.get_parameter("embedding") for part in self.inputs.values()))):
+            nn.init.normal_(vector, std=EMBEDDING_STD)
+        if self.log_slopes is not None and wanted(self.log_slopes):
+            self.log_slopes.detach().copy_(self._first_log_slopes())
+        self._place_constants()
+
+    def __setattr__(self, name: str, value: Any) -> None:
+        super().__setattr__(name, value)
+        # transformers builds a model without values, loads what its checkpoint has, initialises the kinds of layer
+        # that it knows, and then sets this mark on each module. It offers no other hook.
+        if name == "_is_hf_initialized" and self._hollow and not self.query.is_meta:
+            self._reset_own()
+            self._hollow = False
+
+    def _first_log_slopes(self) -> Tensor:
+        return (self._slopes * self.time_unit).log().cpu()
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         """Follow the module to its device, but never into half precision."""
@@ -268,14 +389,23 @@ class JointFusion(nn.Module):
             self.frequencies = None if self.frequencies is None else self.frequencies.to(device)
 
 
+def _through_cache(cache: Cache, index: int, attend: Attention, q: Tensor, k: Tensor, v: Tensor) -> Tensor:
+    return attend(q, *cache(index, q, k, v))
+
+
 def _key(name: str) -> str:
     """A stream's name as a submodule's, which may hold no dot and shadow no method."""
     return "of_" + name.replace(".", "%2E")
 
 
-def _initial_slopes(slopes: Tensor | Sequence[float] | None, heads: int, time_unit: float, learned: bool) -> Tensor:
-    if slopes is None:
-        return alibi_slopes(heads, time_unit, dtype=torch.float64)
+def _window(window: Any, dated: bool) -> tuple[float, float] | None:
+    if isinstance(window, tuple | list):
+        window = tuple(as_length("each side of the window", side, dated) for side in window)
+    check_window(window)
+    return None if window is None else (float(window[0]), float(window[1]))
+
+
+def _checked_slopes(slopes: Tensor | Listing[float], heads: int, learned: bool) -> Tensor:
     values = torch.as_tensor(slopes, dtype=torch.float64, device="cpu").detach().clone()
     check_shape(f"slopes for {heads} heads", values, (heads,))
     if not ((values > (0 if learned else -math.inf)) & (values < math.inf)).all():

@@ -4,8 +4,10 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
-from mmfuse.backends import Attend
-from mmfuse.timeline import take
+from mmfuse.sequence import Attention
+
+# Of the query vector and the type embeddings, at the start of training.
+EMBEDDING_STD = 0.02
 
 
 class StreamInput(nn.Module):
@@ -14,11 +16,9 @@ class StreamInput(nn.Module):
     def __init__(self, width: int, dim: int) -> None:
         super().__init__()
         self.project = nn.Identity() if width == dim else nn.Linear(width, dim)
-        self.embedding = nn.Parameter(torch.randn(dim) * 0.02)
+        self.embedding = nn.Parameter(torch.randn(dim) * EMBEDDING_STD)
 
-    def forward(self, features: Tensor, mask: Tensor | None) -> Tensor:
-        if mask is not None:
-            features = features.where(mask[..., None], 0)
+    def forward(self, features: Tensor) -> Tensor:
         return self.project(features) + self.embedding
 
 
@@ -36,14 +36,23 @@ class FusionLayer(nn.Module):
         self.ffn = nn.Sequential(nn.Linear(dim, ffn_dim), nn.GELU(), nn.Linear(ffn_dim, dim))
         self.dropout = nn.Dropout(dropout)
 
-    def forward(self, tokens: Tensor, attend: Attend, rows: Tensor | None = None) -> Tensor:
-        """Update ``tokens``, ``[B, N, C]``, or compute only those at ``rows``, ``[B or 1, Q]``."""
-        tokens = take(tokens, rows) + self.dropout(self._attention(tokens, attend, rows))
+    def forward(
+        self, tokens: Tensor, attend: Attention, first_row: int | None = None, key_count: int | None = None
+    ) -> Tensor:
+        """Update the tokens, ``[B, N, C]``, from ``first_row`` on. They attend to the first ``key_count``."""
+        attended = self._attention(tokens, attend, first_row, key_count)
+        tokens = _between(tokens, first_row, None) + self.dropout(attended)
         return tokens + self.dropout(self.ffn(self.ffn_norm(tokens)))
 
-    def _attention(self, tokens: Tensor, attend: Attend, rows: Tensor | None) -> Tensor:
+    def _attention(self, tokens: Tensor, attend: Attention, first_row: int | None, key_count: int | None) -> Tensor:
         normed = self.attention_norm(tokens)
-        q = self.to_q(take(normed, rows)).unflatten(-1, (self.heads, -1)).transpose(1, 2)
-        k, v = (x.transpose(1, 2) for x in self.to_kv(normed).unflatten(-1, (2, self.heads, -1)).unbind(2))
+        q = self.to_q(_between(normed, first_row, None)).unflatten(-1, (self.heads, -1)).transpose(1, 2)
+        kv = self.to_kv(_between(normed, None, key_count)).unflatten(-1, (2, self.heads, -1))
+        k, v = (x.transpose(1, 2) for x in kv.unbind(2))
         out: Tensor = self.to_out(rearrange(attend(q, k, v), "b h n d -> b n (h d)"))
         return out
+
+
+def _between(tokens: Tensor, start: int | None, stop: int | None) -> Tensor:
+    # Even a slice of everything would cost the backward pass a copy.
+    return tokens if start is None and stop is None else tokens[:, start:stop]

@@ -69,6 +69,12 @@ def wide(dtype: torch.dtype) -> torch.dtype:
     return torch.float64 if dtype == torch.float64 else torch.float32
 
 
+def compute_dtype(x: Tensor) -> torch.dtype:
+    """The type that a matrix product of ``x`` has here, under autocast or not."""
+    cast = torch.is_autocast_enabled(x.device.type) and x.dtype != torch.float64
+    return torch.get_autocast_dtype(x.device.type) if cast else x.dtype
+
+
 def rope_table(times: Tensor, frequencies: Tensor, dtype: torch.dtype, device: torch.device) -> tuple[Tensor, Tensor]:
     """Return cosines and sines ``[B, N, D / 2]`` for float64 ``times``, to use with activations of ``dtype``."""
     angles = times[..., None] * frequencies.to(times.device, non_blocking=times.is_cuda)

@@ -13,6 +13,7 @@ BACKENDS = [
     "reference",
     "chunked",
     "blocks",  # the chunked back end with tiny blocks, so that small inputs take its loop
+    "fused",  # the chunked back end as on a GPU, with tiny calls
     pytest.param("triton", marks=pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")),
     pytest.param(
         "xformers",
@@ -22,9 +23,24 @@ BACKENDS = [
 
 
 def formula(
-    q, k, v, times, *, slopes, frequencies, mask=None, query_times=None, query_mask=None, window=None, scale=None
+    q,
+    k,
+    v,
+    times,
+    *,
+    slopes,
+    frequencies,
+    mask=None,
+    query_times=None,
+    query_mask=None,
+    offsets=None,
+    query_offsets=None,
+    window=None,
+    scale=None,
+    return_lse=False,
 ):
     """Angles and distances are exact; everything else is plain torch in the type of q."""
+    k, v = (x.repeat_interleave(q.shape[1] // x.shape[1], 1) for x in (k, v))
     batch, _, length, dim = k.shape
     everything = torch.ones(batch, 1, dtype=torch.bool, device=q.device)
     mask = (everything if mask is None else mask).expand(batch, length)
@@ -49,8 +65,14 @@ def formula(
     seen = query_mask[:, None, :, None] & mask[:, None, None, :]
     if window is not None:
         seen = seen & (ahead >= -window[0]) & (ahead <= window[1])
+    if offsets is not None:
+        sides = (offsets if query_offsets is None else query_offsets, offsets)
+        rows, columns = (torch.repeat_interleave(side.diff().long()) for side in sides)
+        seen = seen & (rows[:, None] == columns)
     alive = seen.any(-1, keepdim=True)
-    return scores.masked_fill(~seen & alive, -math.inf).softmax(-1).where(alive, 0) @ v
+    scores = scores.masked_fill(~seen & alive, -math.inf)
+    out = scores.softmax(-1).where(alive, 0) @ v
+    return (out, scores.logsumexp(-1).where(alive[..., 0], -math.inf)) if return_lse else out
 
 
 def make_inputs(batch=2, heads=2, length=70, dim=16, count=None, seconds=3.0):

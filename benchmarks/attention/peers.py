@@ -117,7 +117,7 @@ def peer_module(peer, fusion: JointFusion, batch: Batch):
     """The module's own layers and weights around the peer's attention, with only query rows in the last layer."""
     size, count = batch.query_times.shape
     parts = [
-        embed(stream.features, None)
+        embed(stream.features)
         for embed, stream in zip(fusion.inputs.values(), batch.streams.values(), strict=True)
     ]
     tokens = torch.cat([*parts, fusion.query.expand(size, count, -1)], 1)
@@ -127,4 +127,4 @@ def peer_module(peer, fusion: JointFusion, batch: Batch):
     for layer in earlier:
         tokens = layer(tokens, attend)
     attend = _with_rope(peer, batch, fusion.slopes, table, count, tokens.dtype)
-    return fusion.norm(last(tokens, attend, torch.arange(length - count, length, device=tokens.device)[None]))
+    return fusion.norm(last(tokens, attend, length - count))

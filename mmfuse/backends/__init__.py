@@ -3,18 +3,15 @@
 A back end does the work that depends on time alone once, and returns a function of q, k and v for all layers.
 """
 
-from collections.abc import Callable
 from importlib.util import find_spec
 
 import torch
 from torch import Tensor
 
-from mmfuse.backends import blocks, chunked, reference, triton
+from mmfuse.backends import blocks, chunked, fused, groups, reference, triton
 from mmfuse.checks import exporting_onnx, under_torch_func
-from mmfuse.timeline import Timeline, Window
+from mmfuse.timeline import Attend, Timeline, Window
 from mmfuse.timing import rope_table, wide
-
-Attend = Callable[[Tensor, Tensor, Tensor], Tensor]
 
 NAMES = ("auto", "triton", "chunked", "xformers", "reference")
 _HAS_XFORMERS = find_spec("xformers") is not None
@@ -80,30 +77,64 @@ class Plan:
         batch, heads, queries, keys, dim = shape
         self.backend = resolve_backend(backend, device=device, dtype=dtype, head_dim=dim)
         self.dtype, self.device, self.frequencies, self.window = dtype, device, frequencies, window
-        self.slopes = slopes.to(wide(dtype)).to(device)
+        self.slopes = slopes.to(wide(dtype)).to(device, non_blocking=device.type == "cuda")
         self.scale = int(dim) ** -0.5 if scale is None else float(scale)
-        self.dense, self.sorts, self.fused = self.backend == "reference", self.backend != "reference", False
+        self.dense, self.sorts = self.backend == "reference", self.backend != "reference"
         if self.backend == "chunked" and not torch.compiler.is_compiling():  # compiled code must serve every length
-            self.fused = batch * heads * queries * keys > blocks.BLOCK_SCORES
-            self.dense = blocks.is_short(queries, keys) and not (self.fused and masked)
-            self.sorts = not self.dense and (masked or window is not None or blocks.may_skip(queries, keys, device))
+            # The loop leaves absent tokens out, which pays in a large batch.
+            skips_absent = masked and batch * heads * queries * keys > blocks.BLOCK_SCORES
+            self.dense = self._is_short(queries, keys) and not skips_absent
+            skips_far = blocks.may_skip(queries, keys, device) and not fused.suits(keys, device)
+            self.sorts = not self.dense and (masked or window is not None or skips_far)
 
-    def timeline(self, times: Tensor, masked: bool) -> Timeline:
-        """Sort times from :func:`mmfuse.clock.align` if the back end wants that, and tabulate RoPE."""
-        order = None
-        if self.sorts:
+    def timeline(
+        self, times: Tensor, masked: bool, samples: Tensor | None = None, sizes: int | list[int] | None = None
+    ) -> Timeline:
+        """Sort times from :func:`mmfuse.clock.align` if the back end wants that, and tabulate RoPE.
+
+        A packed batch has ``samples``, in any order, and their ``sizes`` or just their number.
+        """
+        order = offsets = cos = sin = None
+        if samples is not None or self.sorts:
             times, order = times.contiguous().sort(stable=True)
+            if samples is not None and sizes is not None:
+                samples, within = samples.gather(1, order).sort(stable=True)
+                times, order = times.gather(1, within), order.gather(1, within)
+                count = len(sizes) if isinstance(sizes, list) else sizes
+                offsets = torch.searchsorted(samples[0], torch.arange(count + 1, device=times.device))
             order = order.to(self.device)
-        if self.frequencies is None:
-            return Timeline(times, order, None, None, masked)
-        finite = times.nan_to_num(posinf=0.0) if masked else times
-        return Timeline(times, order, *rope_table(finite, self.frequencies, self.dtype, self.device), masked)
+        if self.frequencies is not None:
+            finite = times.nan_to_num(posinf=0.0) if masked else times
+            cos, sin = rope_table(finite, self.frequencies, self.dtype, self.device)
+        return Timeline(times, order, cos, sin, masked, offsets, samples, sizes if isinstance(sizes, list) else None)
 
     def attention(self, queries: Timeline, keys: Timeline) -> Attend:
-        """Return attention as a function of q, k and v, ``[B, H, N, D]``. Only Triton takes NaN in absent tokens."""
-        settings = (queries, keys, self.slopes, self.window, self.scale)
+        """Return attention as a function of q, k and v. Only Triton takes NaN in absent tokens."""
+        if self.backend == "triton" and queries.offsets is not None:
+            return groups.prepare(
+                queries,
+                keys,
+                self.window,
+                self.device,
+                lambda q, k, w: triton.prepare(q, k, self.slopes, w, self.scale),
+            )
         if self.backend == "triton":
-            return triton.prepare(*settings)
-        if self.dense:
-            return reference.prepare(*settings, fused=self.fused)
-        return chunked.prepare(*settings, xformers=self.backend == "xformers")
+            return triton.prepare(queries, keys, self.slopes, self.window, self.scale)
+        if queries.offsets is None or torch.compiler.is_compiling():  # groups would fix the lengths of compiled code
+            return self._in_torch(queries, keys, self.window, self.dense)
+        return groups.prepare(queries, keys, self.window, self.device, self._in_group)
+
+    def _in_group(self, queries: Timeline, keys: Timeline, window: Window | None) -> Attend:
+        short = self.backend == "chunked" and self._is_short(queries.times.shape[1], keys.times.shape[1])
+        return self._in_torch(queries, keys, window, short or self.backend == "reference")
+
+    def _in_torch(self, queries: Timeline, keys: Timeline, window: Window | None, dense: bool) -> Attend:
+        settings = (queries, keys, self.slopes, window, self.scale)
+        if dense:
+            return reference.prepare(*settings, fuses=self.backend != "reference")
+        few_calls = self.backend == "chunked" and keys.offsets is None and fused.suits(keys.times.shape[1], self.device)
+        return chunked.prepare(*settings, "fused" if few_calls else self.backend)
+
+    def _is_short(self, queries: int, keys: int) -> bool:
+        """Whether plain matrix products beat both the loop and the fused calls."""
+        return blocks.is_short(queries, keys) and not (queries > 0 and fused.suits(keys, self.device))

@@ -1,5 +1,6 @@
 """Cut the score matrix into blocks for the chunked back end, leaving out the keys that cannot matter."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -98,10 +99,36 @@ def blocks(
     query_times: Tensor,
     key_times: Tensor,
     spans: Tensor | None,
+    offsets: Tensor | None,
     scale: float,
     dtype: torch.dtype,
 ) -> Iterator[Block]:
-    """Cover, once, every score that can change a result in ``dtype``. Absent rows may be covered too."""
+    """Cover, once, every score that can change a result in ``dtype``. Absent rows may be covered too.
+
+    A packed batch has ``offsets``, ``[2, S + 1]``: those of the queries and those of the keys.
+    """
+    if offsets is None:
+        yield from _padded_blocks(q, k, slopes, query_times, key_times, spans, scale, dtype)
+        return
+    for (row, column), (row_stop, column_stop) in itertools.pairwise(offsets.T.tolist()):
+        rows, columns = slice(row, row_stop), slice(column, column_stop)
+        sample = (q[:, :, rows], k[:, :, columns], slopes, query_times[:, rows], key_times[:, columns])
+        for block in _padded_blocks(*sample, None if spans is None else spans[..., rows] - column, scale, dtype):
+            block.rows = slice(block.rows.start + row, block.rows.stop + row)
+            block.columns = slice(block.columns.start + column, block.columns.stop + column)
+            yield block
+
+
+def _padded_blocks(
+    q: Tensor,
+    k: Tensor,
+    slopes: Tensor,
+    query_times: Tensor,
+    key_times: Tensor,
+    spans: Tensor | None,
+    scale: float,
+    dtype: torch.dtype,
+) -> Iterator[Block]:
     if q.numel() == 0 or k.numel() == 0:
         return
     batch, heads, length, _ = q.shape

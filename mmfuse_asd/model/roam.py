@@ -292,9 +292,9 @@ class ROAMASD(nn.Module):
         storage.write(folder, storage.Saved(self.config, self._unchanged(), self.trained_state()))
 
     def trained_state(self) -> dict[str, Tensor]:
-        """Return ``state_dict()`` without the frozen weights that can be loaded again from their source."""
+        """Return ``state_dict()`` without what the config holds, and frozen weights that their source still has."""
         frozen = {f"encoders.{name}.{key}" for name in self._unchanged() for key in self._frozen_state(name)}
-        return {key: value for key, value in self.state_dict().items() if key not in frozen}
+        return {key: value for key, value in self.state_dict().items() if key not in frozen | {"fusion._extra_state"}}
 
     def load_trained_state(self, state: Mapping[str, Tensor], *, origin: str = "the checkpoint") -> None:
         """Load the result of :meth:`trained_state` strictly. ``origin`` names it in errors."""

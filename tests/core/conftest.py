@@ -4,11 +4,15 @@ import pytest
 from oracle import BACKENDS
 
 from mmfuse import backends
-from mmfuse.backends import blocks
+from mmfuse.backends import blocks, fused
 
 
 @pytest.fixture(params=BACKENDS)
 def backend(request, monkeypatch):
+    if request.param == "fused":
+        monkeypatch.setattr(fused, "suits", lambda keys, device: keys > 0)
+        monkeypatch.setattr(fused, "CALL_SCORES", 6000)
+        return "chunked"
     if request.param != "blocks":
         return request.param
     monkeypatch.setattr(blocks, "BLOCK_SCORES", 4400)

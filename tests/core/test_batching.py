@@ -1,5 +1,7 @@
 """Streams in data loaders, on devices and in pytrees."""
 
+import copy
+
 import numpy as np
 import pytest
 import torch
@@ -62,6 +64,23 @@ def test_a_label_for_the_whole_clip_is_never_taken_for_one_per_query():
 def test_numpy_labels_for_each_query_are_padded():
     samples = [{"query_times": torch.zeros(n), "labels": np.ones(n)} for n in (2, 1)]
     assert collate(samples)["labels"].tolist() == [[1, 1], [1, 0]]
+
+
+def test_integer_labels_are_padded_with_what_losses_ignore():
+    samples = [{"query_times": torch.zeros(n), "labels": np.ones(n, int), "seen": torch.ones(n) > 0} for n in (2, 1)]
+    batch = collate(samples)
+    assert (batch["labels"].tolist(), batch["seen"].tolist()) == ([[1, 1], [1, -100]], [[True, True], [True, False]])
+
+
+def test_a_batch_is_saved_copied_and_sent_by_workers_as_any_tensors_are(tmp_path):
+    samples = [make_sample(("times", "rate")) for _ in range(2)]
+    batch = collate(samples)
+    torch.save(batch, tmp_path / "batch.pt")
+    (sent,) = DataLoader(samples, 2, collate_fn=collate, num_workers=1)
+    for other in (torch.load(tmp_path / "batch.pt", weights_only=True), copy.deepcopy(batch), sent):
+        torch.testing.assert_close(pytree.tree_leaves(other), pytree.tree_leaves(batch), atol=0, rtol=0)
+        assert other["query_times"].to(torch.bfloat16).dtype == torch.float64
+    assert batch["query_mask"].to(torch.float16).dtype == torch.float16
 
 
 @pytest.mark.parametrize(

@@ -39,7 +39,7 @@ def close(actual, expected):
 def section_2(fusion, streams, times, query_mask):
     """The paper's fusion, with every row of every layer."""
     batch, count = query_mask.shape
-    tokens = [fusion.inputs[f"of_{name}"](stream.features.double(), None) for name, stream in streams.items()]
+    tokens = [fusion.inputs[f"of_{name}"](stream.features.double()) for name, stream in streams.items()]
     x = torch.cat([*tokens, fusion.query.expand(batch, count, -1)], 1)
     clock = torch.cat([t.expand(batch, -1) for t in [*(stream.times for stream in streams.values()), times]], 1)
     mask = torch.cat([*(stream.present for stream in streams.values()), query_mask], 1)
@@ -134,8 +134,8 @@ def test_only_time_differences_matter(backend):
 
 
 def test_nanoseconds_in_int64_equal_seconds(backend):
-    in_seconds, in_nanoseconds = make_fusion(backend), make_fusion(backend, time_unit=40_000_000)
-    in_nanoseconds.load_state_dict(in_seconds.state_dict())
+    in_seconds = make_fusion(backend)
+    in_nanoseconds = JointFusion.from_state_dict(in_seconds.state_dict(), time_unit=40_000_000, backend=backend)
     features, ticks = torch.randn(1, 9, 5, device=DEVICE), torch.randint(10**9, (9,), device=DEVICE)
     unix = ticks + 1_800_000_000 * 10**9
     close(
@@ -197,8 +197,8 @@ def test_a_module_built_on_the_meta_device_loads_and_runs():
     assert torch.equal(empty(streams, query_times()), trained(streams, query_times()))
 
 
-def audio(batch=2, width=5, dtype=torch.float32, device="cpu", **clock):
-    return Stream(torch.zeros(batch, 4, width, dtype=dtype, device=device), **clock or {"rate": 50})
+def audio(batch=2, width=5, device="cpu", **clock):
+    return Stream(torch.zeros(batch, 4, width, device=device), **clock or {"rate": 50})
 
 
 @pytest.mark.parametrize(
@@ -208,7 +208,6 @@ def audio(batch=2, width=5, dtype=torch.float32, device="cpu", **clock):
         ({"audio": torch.zeros(2, 4, 5)}, torch.zeros(3), 'stream "audio" must be a Stream, got Tensor'),
         ([audio()], torch.zeros(3), "streams must be a dict"),
         ({"audio": audio(width=6)}, torch.zeros(3), r'stream "audio" must have shape \[2, 4, 5\], got \[2, 4, 6\]'),
-        ({"audio": audio(dtype=torch.float64)}, torch.zeros(3), '"audio" must be torch.float32.*got torch.float64'),
         ({"audio": audio(device="meta")}, torch.zeros(3), 'stream "audio" must be on cpu.*got meta'),
         ({"audio": audio(), "imu": audio(3, 3)}, torch.zeros(3), '"imu" has a batch of 3, but stream "audio" has 2'),
         ({"audio": audio()}, torch.zeros(5, 3), r"query_times must have shape \[2, 3\].*got \[5, 3\]"),

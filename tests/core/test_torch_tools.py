@@ -6,12 +6,13 @@ import subprocess
 import sys
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
 from oracle import DEVICE, assert_same, make_inputs, run
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from mmfuse import JointFusion, Stream, joint_attention
+from mmfuse import JointFusion, Stream, collate, joint_attention
 
 
 def make_fusion(**options):
@@ -45,6 +46,62 @@ def test_one_full_graph_serves_every_length(backend, compiler):
         with torch.compiler.set_stance(stance):
             found = results(compiled, fusion.parameters(), *inputs)
         assert_same(found, results(fusion, fusion.parameters(), *inputs))
+
+
+def make_table_fusion(**options):
+    hour = np.timedelta64(1, "h")
+    return make_fusion(time_unit=hour, window=(5 * hour, 0), query_dim=4, joint_queries=False, **options)
+
+
+def make_table_batch(*lengths, with_times=True):
+    """From `collate`, with datetimes, a timeless stream and query features."""
+    samples = []
+    for length in lengths:
+        times = np.datetime64("2024-01-01") + torch.randint(600, (length,)).numpy().astype("m8[m]")
+        streams = {
+            "audio": Stream(torch.randn(1, length, 5), times),
+            "imu": Stream(torch.randn(1, length // 2, 2), timeless=True),
+        }
+        samples.append({"streams": streams, "query_times": times[1:], "query_features": torch.randn(length - 1, 4)})
+    batch = collate(samples)
+    return (
+        batch if with_times else {"streams": batch["streams"], "query_features": batch["query_features"][:, 0].clone()}
+    )
+
+
+@pytest.mark.parametrize(("with_times", "backend"), [(True, "fused"), (False, "chunked")], indirect=["backend"])
+def test_every_kind_of_stream_and_query_compiles_to_one_graph(with_times, backend, monkeypatch):
+    monkeypatch.setattr("mmfuse.backends.fused.CALL_SCORES", 1 << 20)
+    torch.compiler.reset()
+    fusion = make_table_fusion(backend=backend)
+    compiled = torch.compile(fusion, fullgraph=True, dynamic=True, backend="eager")
+    for lengths, stance in (((14, 3, 9), "default"), ((4, 23, 2, 7, 7, 7, 3, 3, 3), "fail_on_recompile")):
+        batch = make_table_batch(*lengths, with_times=with_times)
+        with torch.compiler.set_stance(stance):
+            found = results(lambda batch=batch: compiled(**batch), fusion.parameters())
+        assert_same(found, results(lambda batch=batch: fusion(**batch), fusion.parameters()))
+
+
+@pytest.mark.parametrize(("with_times", "onnx"), [(False, False), (True, True)])
+def test_every_kind_of_stream_and_query_is_exported(with_times, onnx, tmp_path):
+    fusion, example = make_table_fusion().eval(), make_table_batch(14, 3, 9, with_times=with_times)
+    shapes = torch.export.ShapesCollection()
+    for tensor in torch.utils._pytree.tree_leaves(example):
+        axes = 1 if tensor is example["query_features"] and not with_times else 2
+        shapes[tensor] = dict.fromkeys(range(axes), torch.export.Dim.DYNAMIC)
+    batch = make_table_batch(4, 23, with_times=with_times)
+    if onnx:
+        onnxruntime, path = pytest.importorskip("onnxruntime"), tmp_path / "fusion.onnx"
+        shapes = shapes.dynamic_shapes(fusion, (), example)
+        torch.onnx.export(fusion, (), path, kwargs=example, dynamic_shapes=shapes, verbose=False)
+        session = onnxruntime.InferenceSession(path)
+        leaves = torch.utils._pytree.tree_leaves([batch[name] for name in example])
+        feed = {slot.name: x.numpy() for slot, x in zip(session.get_inputs(), leaves, strict=True)}
+        fused = torch.from_numpy(session.run(None, feed)[0])
+    else:
+        torch.export.save(torch.export.export(fusion, (), example, dynamic_shapes=shapes), tmp_path / "fusion.pt2")
+        fused = torch.export.load(tmp_path / "fusion.pt2").module()(**batch)
+    assert_same({"fused": fused.detach()}, {"fused": fusion(**batch).detach()})
 
 
 def test_the_compiled_op_learns_slopes_and_still_notices_a_lost_clock():

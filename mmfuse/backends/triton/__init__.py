@@ -16,13 +16,6 @@ __all__ = ["obstacle", "prepare"]
 
 def prepare(
     queries: Timeline, keys: Timeline, slopes: Tensor, window: Window | None, scale: float
-) -> Callable[[Tensor, Tensor, Tensor], Tensor]:
-    attend = prepare_pair(queries, keys, slopes, window, scale)
-    return lambda q, k, v: attend(q, k, v)[0]
-
-
-def prepare_pair(
-    queries: Timeline, keys: Timeline, slopes: Tensor, window: Window | None, scale: float
 ) -> Callable[..., tuple[Tensor, Tensor | None]]:
     clocks = clock_arguments(queries, keys, window)
 

@@ -1,0 +1,105 @@
+"""Notice clocks that are each valid, but do not fit each other or the time unit.
+
+A stream that lies far from everything is simply not heard, and sparse data does that honestly. So each check here
+asks for the marks of one particular mistake, and distances count in time units.
+"""
+
+import math
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from mmfuse.checks import can_read, require
+from mmfuse.stream import Stream
+
+# With the default slopes, the flattest head's attention falls by a factor of e over this distance.
+FAR = 256
+# Fewer tokens than this may lie anywhere by chance.
+MANY = 8
+# Tokens this far apart are next to invisible to each other in the steepest head.
+LONELY = 30
+
+_OPT_OUT = "(or set check_clocks=False)"
+
+
+def check_start(name: str, stream: Stream, query_times: Tensor, query_mask: Tensor | None, unit: float) -> None:
+    """Catch a forgotten ``start``."""
+    if stream.rate is None or not (isinstance(stream.start, Tensor) or stream.start == 0):
+        return
+    if not query_times.is_floating_point() or query_times.shape[-1] == 0 or stream.features.shape[1] == 0:
+        return
+    far = (query_times < -FAR * unit) | (query_times > stream.features.shape[1] / stream.rate + FAR * unit)
+    if query_mask is None:
+        lost = far.all(-1)
+    else:
+        query_mask = query_mask.to(far.device)
+        lost = (far | ~query_mask).all(-1) & query_mask.any(-1)
+    if isinstance(stream.start, Tensor):  # as `collate` makes it
+        lost = lost & (stream.start == 0).to(far.device)
+    if stream.mask is not None:
+        lost = lost & stream.mask.any(-1).to(far.device)
+    require(
+        ~lost,
+        f'stream "{name}" starts at the default of 0, more than {FAR} time units from every query; '
+        "pass its start on the queries' clock, or its times if it really lies that far away",
+    )
+
+
+def check_one_clock(clocks: Mapping[str, Tensor], origin: Tensor | float, unit: float) -> None:
+    """Compare each set of times with the last. All come from :func:`mmfuse.clock.align`, with their ``origin``."""
+    clocks = {name: times for name, times in clocks.items() if times.shape[1] > 0}
+    if len(clocks) < 2:
+        return
+    # Everything below is [sets, B, 1].
+    first = torch.stack([times.amin(1, keepdim=True) for times in clocks.values()])
+    last = torch.stack([times.nan_to_num(posinf=-1.0).amax(1, keepdim=True) for times in clocks.values()])
+    extent = (last - first).clamp(min=0)
+    gap = torch.maximum(first - last[-1], first[-1] - last)
+    size = torch.maximum((first + origin).abs(), (last + origin).abs())
+    both = gap < math.inf
+    if can_read(gap) and not (both & ((gap > FAR * unit) | ((size / size[-1]).log10().abs() > 2))).any():
+        return
+
+    count = torch.stack([(times < math.inf).sum(1, keepdim=True) for times in clocks.values()])
+    larger, smaller, longest = size.maximum(size[-1]), size.minimum(size[-1]), extent.amax(0)
+    # One side holds Unix times of 1988 to 2059, in seconds or a thousandth part of them, and the other cannot.
+    digits = larger.log10() - 8.75
+    dated = (digits > 0) & (digits % 3 < 0.7) & (larger > 5 * smaller) & (gap > FAR * unit) & (gap > 4 * longest)
+    # A whole recording lies beyond the reach of every head.
+    apart = (count >= MANY) & (gap > 40 * FAR * unit) & (gap > 100 * longest)
+    # Both count from 0 and end a thousand or a million times apart, so one side's steps are absurd.
+    ratio, step = (size / size[-1]).log10(), extent / (count - 1) / unit
+    squeezed, stretched = (count >= MANY) & (step > 0) & (step < 0.01), (count >= MANY) & (step > 100)
+    absurd = ((ratio < 0) & (squeezed | stretched[-1])) | ((ratio > 0) & (stretched | squeezed[-1]))
+    scaled = absurd & (ratio.abs() > 2) & ((ratio + 0.3) % 3 < 0.6) & (extent > size / 2) & (extent > size / 2)[-1]
+
+    # A mistake in the code shows in every sample.
+    lost = (both & dated).any(1) | (both.any(1) & (~both | apart | scaled).all(1))
+    *names, reference = clocks
+    for index, name in enumerate(names):
+        require(
+            ~lost[index],
+            f"{name} are on another clock than {reference}, so the stream would be ignored; "
+            f"give all times in one unit and from one origin {_OPT_OUT}",
+        )
+
+
+def check_time_unit(streams: Mapping[str, Stream], clocks: Mapping[str, Tensor], unit: float) -> None:
+    """Require that in some stream a tenth of the steps are short. ``clocks`` has every timed stream of the module."""
+    if not clocks or any(stream.rate is not None and stream.rate * unit > 1 / LONELY for stream in streams.values()):
+        return
+    fits, evidence = [], []
+    for times in clocks.values():
+        steps = times.sort().values.diff()
+        real = (steps > 0) & (steps < math.inf)
+        evidence.append(real.sum())
+        # A stream that is absent may be the one that the unit was chosen for.
+        fits.append(((real & (steps < LONELY * unit)).sum() * 10 > evidence[-1]) | (times == math.inf).all())
+        if can_read(times) and fits[-1]:
+            return
+    require(
+        torch.stack(fits).any() | (torch.stack(evidence).sum() < 2 * MANY),
+        f"time_unit is too small: in every stream the tokens lie {LONELY} or more time units apart, and hardly see "
+        f"each other. Give the step that matters, in the timestamps' own unit {_OPT_OUT}",
+    )

@@ -1,0 +1,77 @@
+"""The settings of a :class:`mmfuse.JointFusion`, as one tensor in its state dict.
+
+The tensor holds the bytes of a JSON object, each as a float. So it passes through safetensors, casts to half
+precision and averages of weights unharmed.
+"""
+
+import json
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from mmfuse.dropout import ModalityDropout
+from mmfuse.timing import alibi_slopes
+
+FORMAT = 1
+
+
+def encode(settings: dict[str, Any]) -> Tensor:
+    return torch.tensor(list(json.dumps({"format": FORMAT} | settings).encode()), dtype=torch.float32, device="cpu")
+
+
+def decode(saved: Tensor) -> dict[str, Any]:
+    try:
+        settings = dict(json.loads(bytes(saved.float().round().long().tolist())))
+        version = settings.pop("format")
+    except (ValueError, TypeError, KeyError, AttributeError) as error:
+        raise ValueError('the saved settings of JointFusion, the entry "_extra_state", are damaged') from error
+    if version != FORMAT:
+        raise ValueError(f"the saved settings have format {version}, and this release reads {FORMAT}; upgrade mmfuse")
+    return settings
+
+
+def as_arguments(settings: dict[str, Any]) -> dict[str, Any]:
+    """Turn settings into the arguments that build the module."""
+    arguments = dict(settings)
+    if arguments.pop("nanoseconds"):
+        arguments["time_unit"] = _duration(settings["time_unit"])
+        arguments["window"] = settings["window"] and tuple(_duration(side) for side in settings["window"])
+    if settings["modality_dropout"] is not None:
+        arguments["modality_dropout"] = ModalityDropout(**settings["modality_dropout"])
+    return arguments
+
+
+def _duration(nanoseconds: float) -> np.timedelta64 | float:
+    return np.timedelta64(round(nanoseconds), "ns") if math.isfinite(nanoseconds) else nanoseconds
+
+
+def check_same(saved: dict[str, Any], own: dict[str, Any]) -> None:
+    """Require the settings that change a result without changing the name or the shape of any weight."""
+    names = [name for name in ("heads", "time_unit", "window", "rope_base") if not _close(saved[name], own[name])]
+    names += ["joint_queries"] * (saved["joint_queries"] != own["joint_queries"])
+    # Learned slopes are weights, and default ones follow from the settings above.
+    fixed = not saved["learn_slopes"] and not own["learn_slopes"] and (saved["slopes"] or own["slopes"])
+    names += ["slopes"] * bool(fixed and not _close(_slopes(saved), _slopes(own)))
+    if names:
+        was, now = (", ".join(f"{name}={side[name]}" for name in names) for side in (saved, own))
+        raise ValueError(
+            f"these weights were saved with {was}, but the module has {now}, so it would compute something else. "
+            "Build it with JointFusion.from_state_dict(state), where you can also change a setting on purpose"
+        )
+
+
+def _slopes(settings: dict[str, Any]) -> list[float]:
+    if settings["slopes"] is None:
+        with torch.device("cpu"):
+            return alibi_slopes(settings["heads"], settings["time_unit"]).tolist()
+    return [slope / (settings["time_unit"] if settings["nanoseconds"] else 1) for slope in settings["slopes"]]
+
+
+def _close(first: Any, second: Any) -> bool:
+    """Compare numbers, or lists of them, that may have passed through float32."""
+    if first is None or second is None:
+        return first is second
+    return np.shape(first) == np.shape(second) and np.allclose(first, second, rtol=1e-6, atol=0)
