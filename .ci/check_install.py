@@ -91,6 +91,14 @@ def check_core(environment: Environment, source: str) -> None:
     expect("[asd] extra" in refusal, f"without its extra, mmfuse_asd does not name it:\n{refusal}")
 
 
+def check_tables(environment: Environment, source: str) -> None:
+    environment.install_project(source, "tables")
+    page = (ROOT / "docs/tables.md").read_text(encoding="utf-8")
+    code, promised = (re.findall(rf"```{{{kind}}}\n(.*?)```", page, re.DOTALL) for kind in ("testcode", "testoutput"))
+    printed = environment.run("python", "-c", "".join(code))
+    expect(printed and printed == "".join(promised), f"the examples of docs/tables.md print something else:\n{printed}")
+
+
 def check_detector(environment: Environment, source: str) -> None:
     environment.install_project(source, "asd")
     environment.run("python", "-c", IMPORT_DETECTOR)
@@ -124,6 +132,7 @@ def main() -> None:
                 with tempfile.TemporaryDirectory() as folder:
                     environment = Environment(Path(folder), python, versions)
                     check_core(environment, source)
+                    check_tables(environment, source)
                     check_detector(environment, source)
                     packages = environment.packages()
                 shown = ", ".join(f"{name} {packages[name]}" for name in ("torch", "numpy", "av", "transformers"))

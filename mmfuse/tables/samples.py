@@ -1,0 +1,169 @@
+"""Cut encoded tables into samples, and put the answers back into a frame."""
+
+import math
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
+
+import numpy as np
+import pandas as pd
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset
+
+from mmfuse.tables.cells import get_column, number_groups
+from mmfuse.tables.columns import check_keys, read_numbers
+from mmfuse.tables.rows import Rows
+from mmfuse.tables.times import Duration, read_duration, read_length
+
+# A table that none of this many samples can see is on another clock or has other keys, and is not merely sparse.
+_ENOUGH_SAMPLES = 100
+
+
+class _Ranges(NamedTuple):
+    """Sample i has the rows ``order[starts[i]:stops[i]]``."""
+
+    order: np.ndarray
+    starts: np.ndarray
+    stops: np.ndarray
+
+    def of(self, sample: int) -> np.ndarray:
+        return self.order[self.starts[sample] : self.stops[sample]]
+
+
+class Samples(Dataset[dict[str, Any]]):
+    """A data set for :func:`~mmfuse.collate`: queries, each with the tokens of its group up to its time.
+
+    A sample has ``"streams"``, and for its queries ``"query_times"``, ``"query_features"``, ``"labels"`` and ``"rows"``
+    as far as they exist. Queries without times are a sample each, and get all tokens of their group.
+
+    Args:
+        streams: encoded tables by name. Each has some or all of the queries' ``by`` columns; without any, it is shared.
+        queries: an encoded table with a row for each answer wanted.
+        labels: a column of the queries' frame, or a list of them. Integers stay int64, and the rest become float32.
+        window: ``(past, future)``: a sample has the tokens from ``past`` before its first query to ``future`` after its
+            last. A negative ``future``, such as ``"-2h"``, is the horizon of a forecast.
+        span: put the queries of a group that lie in one span, such as ``"1D"``, into one sample. That saves much work,
+            but then only the module's own ``window=(past, 0)`` keeps a query from the sample's later tokens. By default
+            a sample has the queries of one time.
+    """
+
+    def __init__(
+        self,
+        streams: Mapping[str, Rows],
+        queries: Rows,
+        labels: Any = None,
+        *,
+        window: tuple[Duration, Duration] = (math.inf, 0),
+        span: Duration | None = None,
+    ) -> None:
+        for name, rows in (*streams.items(), ("queries", queries)):
+            if not isinstance(rows, Rows):
+                raise TypeError(f'"{name}" must be the result of Encoder.encode, got {type(rows).__name__}')
+        self._streams, self._queries = dict(streams), queries
+        self._labels = None if labels is None else _read_labels(queries.frame, labels)
+        if queries._clock is None and (span is not None or tuple(window) != (math.inf, 0)):
+            raise ValueError("the queries have no times, so they take no window and no span")
+        self._asked = _group_queries(queries, span)
+        bounds = None if queries._clock is None else _bounds(queries, self._asked, window, span)
+        keys = queries._keys.iloc[self._asked.order[self._asked.starts]]
+        self._tokens = {name: _find_tokens(name, rows, keys, queries._clock, bounds) for name, rows in streams.items()}
+
+    def __len__(self) -> int:
+        return len(self._asked.starts)
+
+    def __getitem__(self, index: int) -> dict[str, Any]:
+        streams = {name: rows._take(self._tokens[name].of(index)) for name, rows in self._streams.items()}
+        queries, places = self._queries, torch.from_numpy(self._asked.of(index))
+        places = places[0] if queries.times is None else places
+        features = queries.features if queries.features.shape[1] else None
+        parts = {"query_times": queries.times, "query_features": features, "labels": self._labels}
+        return {"streams": streams, "rows": places} | {key: x[places] for key, x in parts.items() if x is not None}
+
+    def to_frame(self, outputs: Tensor, rows: Tensor, columns: Sequence[Any] | None = None) -> pd.DataFrame:
+        """Return a batch's outputs without their padding, under the index of the queries' frame.
+
+        Args:
+            outputs: ``[B, Q]`` or ``[B, Q, K]``; without query times, ``[B]`` or ``[B, K]``.
+            rows: the batch's ``"rows"``.
+            columns: names for the K outputs.
+        """
+        if outputs.shape[: rows.ndim] != rows.shape or outputs.ndim > rows.ndim + 1:
+            raise ValueError(
+                f"outputs must be {list(rows.shape)} like rows, or have one more axis, got {outputs.shape}"
+            )
+        rows, outputs = rows.cpu(), outputs.detach().cpu()
+        values = outputs[rows >= 0]
+        values = values.float() if values.dtype == torch.bfloat16 else values
+        return pd.DataFrame(values.numpy(), self._queries.frame.index[rows[rows >= 0].numpy()], columns)
+
+
+def _read_labels(frame: pd.DataFrame, labels: Any) -> Tensor:
+    columns = [get_column(frame, name) for name in (labels if isinstance(labels, list) else [labels])]
+    whole = all(column.dtype.kind in "iu" for column in columns)
+    values = torch.from_numpy(np.stack([read_numbers(column) for column in columns], axis=1))
+    values = values.nan_to_num(-100).long() if whole else values.float()
+    return values if isinstance(labels, list) else values[:, 0]
+
+
+def _group_queries(queries: Rows, span: Duration | None) -> _Ranges:
+    if queries.times is None or queries._clock is None:
+        each = np.arange(len(queries))
+        return _Ranges(each, each, each + 1)
+    times = queries.times.numpy()
+    samples = number_groups(
+        queries._keys, times if span is None else times // read_length("span", span, queries._clock)
+    )
+    sizes = np.bincount(samples)
+    return _Ranges(np.lexsort((times, samples)), sizes.cumsum() - sizes, sizes.cumsum())
+
+
+def _bounds(
+    queries: Rows, asked: _Ranges, window: tuple[Duration, Duration], span: Duration | None
+) -> tuple[np.ndarray, np.ndarray]:
+    """The earliest and the latest time of a token in each sample."""
+    assert queries.times is not None and queries._clock is not None
+    past, future = (read_duration("window", side, queries._clock) for side in window)
+    if past < -future:
+        raise ValueError(f"window={window} is empty: it would start after it ends")
+    if future < 0 and span is not None:
+        raise ValueError("within a span, early queries would see past their horizon; ask at the time of the forecast")
+    times = queries.times.numpy()[asked.order]
+    return _shift(times[asked.starts], -past), _shift(times[asked.stops - 1], future)
+
+
+def _shift(times: np.ndarray, offset: float) -> np.ndarray:
+    if times.dtype.kind == "f":
+        return times + offset
+    limits = np.iinfo(np.int64)  # nanoseconds stay exact, and stop at the ends of time
+    if math.isinf(offset):
+        return np.full_like(times, limits.max if offset > 0 else limits.min)
+    return times.clip(limits.min - min(offset, 0), limits.max - max(offset, 0)) + offset
+
+
+def _find_tokens(
+    name: str, rows: Rows, keys: pd.DataFrame, clock: str | None, bounds: tuple[np.ndarray, np.ndarray] | None
+) -> _Ranges:
+    """Find each sample's rows of one table, given the samples' keys and bounds."""
+    by = rows._keys.columns.tolist()
+    if not set(by) <= set(keys.columns):
+        raise ValueError(f'stream "{name}" is grouped by {by}, but the queries only by {keys.columns.tolist()}')
+    check_keys(rows._keys, keys[by], "the queries' holds")
+    usable = np.flatnonzero(rows._filled)
+    groups = number_groups(pd.concat((rows._keys.iloc[usable], keys[by]), ignore_index=True))
+    positions, lowest = groups[: len(usable)], groups[len(usable) :]
+    beyond = lowest + 1
+    if rows.times is not None and bounds is not None:
+        if rows._clock != clock:
+            raise ValueError(f'stream "{name}" is timed in {rows._clock}, but the queries in {clock}')
+        # Group and time as one integer, so that one search serves all samples.
+        moments, ranks = np.unique(rows.times.numpy()[usable], return_inverse=True)
+        positions, base = positions * len(moments) + ranks, lowest * len(moments)
+        lowest, beyond = base + moments.searchsorted(bounds[0], "left"), base + moments.searchsorted(bounds[1], "right")
+    order = positions.argsort(kind="stable")
+    ranges = _Ranges(usable[order], positions[order].searchsorted(lowest), positions[order].searchsorted(beyond))
+    if len(usable) and len(keys) >= _ENOUGH_SAMPLES and (ranges.starts == ranges.stops).all():
+        raise ValueError(
+            f'none of the {len(keys)} samples has a token of stream "{name}"; check that its keys and its clock are '
+            "those of the queries, or leave it out"
+        )
+    return ranges
