@@ -67,9 +67,8 @@ def _collate(values: Sequence[Any], path: str) -> Any:
 
 
 def _mapping(samples: Sequence[Mapping[Any, Any]], path: str) -> dict[Any, Any]:
-    columns: dict[Any, list[Any]] = {
-        key: [sample.get(key) for sample in samples] for sample in samples for key in sample
-    }
+    keys = dict.fromkeys(key for sample in samples for key in sample)
+    columns: dict[Any, list[Any]] = {key: [sample.get(key) for sample in samples] for key in keys}
     batch = {}
     if "query_times" in columns:
         batch = _queries(columns, path)
