@@ -34,20 +34,19 @@ def main() -> None:
         parser.error(f"the {args.suite} suite needs a CUDA GPU")
     cuda = cuda and not args.suite.startswith("cpu")
     device = torch.device("cuda" if cuda else "cpu")
-    peers = ["flex", "sdpa-efficient", "sdpa-cudnn", "xformers", FLAT, LIMIT] if cuda else ["sdpa"]
+    peers = ["flex", "sdpa-efficient", "sdpa-cudnn", "xformers", FLAT, LIMIT] if cuda else ["sdpa", "flex"]
     hardware = torch.cuda.get_device_name() if cuda else f"{platform.machine()} CPU, {torch.get_num_threads()} threads"
     cases = SUITES[args.suite]
     if unknown := set(args.cases or ()) - set(cases):
         parser.error(f"no case {sorted(unknown)} among {list(cases)}")
-    if cuda or args.modes or args.peers:
-        # Past this limit FlexAttention would fall back to dense scores, and lose unfairly.
-        torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
+    # Past this limit FlexAttention would fall back to dense scores, and lose unfairly.
+    torch._dynamo.config.recompile_limit = torch._dynamo.config.accumulated_recompile_limit = 1000
 
     rows = []
     modes = args.modes or (["eager", "compiled"] if cuda else ["eager"])
     for name, target, mode in itertools.product(args.cases or cases, args.targets, modes):
         names = [OURS, *(peers if args.peers is None else args.peers)]
-        if cuda and mode == "eager":
+        if mode == "eager":
             torch.compiler.reset()  # so that a fixed shape gets FlexAttention's kernel for that shape
         for row in measure(cases[name], target, args.passes, mode == "compiled", names, device, args.seconds):
             rows.append(row | {"case": name, "hardware": f"{hardware}, torch {torch.__version__}"})

@@ -87,6 +87,8 @@ def measure(case: Case, target: str, passes: list[str], compiled: bool, names: l
     for direction in passes:
         backward, rows, steps = direction != "forward", {}, {}
         for name, function in functions.items():
+            if backward and name == "flex" and device.type == "cpu":  # where it has no backward pass
+                continue
             module = modules.get(name, fusion)
             row = rows[name] = {"target": target, "pass": direction, "compiled": compiled, "contender": name}
             try:
