@@ -4,6 +4,7 @@ import torch
 from einops import rearrange
 from torch import Tensor, nn
 
+from mmfuse.checks import can_read
 from mmfuse.sequence import Attention
 
 # Of the query vector and the type embeddings, at the start of training.
@@ -22,6 +23,13 @@ class StreamInput(nn.Module):
         return self.project(features) + self.embedding
 
 
+class GELU(nn.GELU):
+    """It works in place where no gradient is needed: on a CPU, fresh pages cost a quarter of the network's time."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.ops.aten.gelu_(x) if can_read(x) and not x.requires_grad else super().forward(x)
+
+
 class FusionLayer(nn.Module):
     """A pre-norm Transformer layer."""
 
@@ -33,7 +41,7 @@ class FusionLayer(nn.Module):
         self.to_kv = nn.Linear(dim, 2 * dim)
         self.to_out = nn.Linear(dim, dim)
         self.ffn_norm = nn.LayerNorm(dim)
-        self.ffn = nn.Sequential(nn.Linear(dim, ffn_dim), nn.GELU(), nn.Linear(ffn_dim, dim))
+        self.ffn = nn.Sequential(nn.Linear(dim, ffn_dim), GELU(), nn.Linear(ffn_dim, dim))
         self.dropout = nn.Dropout(dropout)
 
     def forward(

@@ -13,6 +13,7 @@ BACKENDS = [
     "reference",
     "chunked",
     "blocks",  # the chunked back end with tiny blocks, so that small inputs take its loop
+    "products",  # the same with separate matrix products, as some processors have it
     "fused",  # the chunked back end as on a GPU, with tiny calls
     pytest.param("triton", marks=pytest.mark.skipif(not find_spec("triton"), reason="needs Triton")),
     pytest.param(

@@ -8,7 +8,7 @@ from importlib.util import find_spec
 import torch
 from torch import Tensor
 
-from mmfuse.backends import blocks, chunked, fused, groups, reference, triton
+from mmfuse.backends import blocks, chunked, fused, groups, products, reference, triton
 from mmfuse.checks import exporting_onnx, under_torch_func
 from mmfuse.timeline import Attend, Timeline, Window
 from mmfuse.timing import rope_table, wide
@@ -81,10 +81,13 @@ class Plan:
         self.scale = int(dim) ** -0.5 if scale is None else float(scale)
         self.dense, self.sorts = self.backend == "reference", self.backend != "reference"
         if self.backend == "chunked" and not torch.compiler.is_compiling():  # compiled code must serve every length
-            # The loop leaves absent tokens out, which pays in a large batch.
-            skips_absent = masked and batch * heads * queries * keys > blocks.BLOCK_SCORES
-            self.dense = self._is_short(queries, keys) and not skips_absent
+            scores = batch * heads * queries * keys
             skips_far = blocks.may_skip(queries, keys, device) and not fused.suits(keys, device)
+            skips_absent = masked and scores > blocks.BLOCK_SCORES
+            # Where the loop would call SDPA's routine too, all that it can save is the bias.
+            keeps_bias = products.has_flash(device) and scores <= blocks.KEPT_SCORES and not slopes.requires_grad
+            keeps_bias = keeps_bias and not skips_far and window is None
+            self.dense = (self._is_short(queries, keys) or keeps_bias) and not skips_absent
             self.sorts = not self.dense and (masked or window is not None or skips_far)
 
     def timeline(

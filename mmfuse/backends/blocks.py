@@ -8,10 +8,13 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from mmfuse.backends.operands import distances, in_two_parts
 from mmfuse.timeline import skip_margin
 
 # This many scores stay in a CPU's cache.
 BLOCK_SCORES = 1 << 21
+# A bias of up to this many scores is built once and kept for all layers.
+KEPT_SCORES = 1 << 24
 # From this many scores on, each head of a sample is worth a block of its own.
 HEAD_SCORES = 3 << 16
 # The score of a key that a query may not see. It is finite since a row may see no key of one block; such a block gets
@@ -25,7 +28,7 @@ def block_shape(device: torch.device) -> tuple[int, int]:
     """The most rows and columns in a block of a long sample: more workers need more to share."""
     threads = torch.get_num_threads()
     factor = 4 if device.type != "cpu" or threads > 16 else 2 if threads > 4 else 1
-    return 512 * factor, 2048 * factor
+    return 768 * factor, 2048 * factor
 
 
 def is_short(queries: int, keys: int) -> bool:
@@ -60,6 +63,11 @@ class Block:
         scores.addcmul_(self.rest, slopes[self.heads, None, None], value=-1)
         return scores if self.unseen is None else scores.add_(self.unseen)
 
+    def bias(self, slopes: Tensor) -> Tensor:
+        """Return what :meth:`add_bias` adds."""
+        factors = -slopes[self.heads, None, None]
+        return self.rest * factors if self.unseen is None else torch.addcmul(self.unseen, self.rest, factors)
+
     def row_bias(self, slopes: Tensor) -> Tensor | float:
         return 0.0 if self.row_part is None else self.row_part * -slopes[self.heads, None, None]
 
@@ -80,7 +88,7 @@ class _Chunk:
         """Split the distances at the key ``edge``, which must lie between the queries and the other columns."""
         rows, keys = self.times[:, :, None], self.key_times[:, None]
         if edge is None:
-            return None, self.narrowed(rows - keys[..., columns])
+            return None, distances(in_two_parts(rows, self.like), in_two_parts(keys[..., columns], self.like))[:, None]
         middle = keys[..., edge, None]
         return self.narrowed(rows - middle), self.narrowed(middle - keys[..., columns])
 
@@ -102,18 +110,20 @@ def blocks(
     offsets: Tensor | None,
     scale: float,
     dtype: torch.dtype,
+    whole: bool,
 ) -> Iterator[Block]:
     """Cover, once, every score that can change a result in ``dtype``. Absent rows may be covered too.
 
+    With ``whole``, heads that need the same keys share a block, as a fused routine likes it.
     A packed batch has ``offsets``, ``[2, S + 1]``: those of the queries and those of the keys.
     """
     if offsets is None:
-        yield from _padded_blocks(q, k, slopes, query_times, key_times, spans, scale, dtype)
+        yield from _padded_blocks(q, k, slopes, query_times, key_times, spans, scale, dtype, whole)
         return
     for (row, column), (row_stop, column_stop) in itertools.pairwise(offsets.T.tolist()):
         rows, columns = slice(row, row_stop), slice(column, column_stop)
         sample = (q[:, :, rows], k[:, :, columns], slopes, query_times[:, rows], key_times[:, columns])
-        for block in _padded_blocks(*sample, None if spans is None else spans[..., rows] - column, scale, dtype):
+        for block in _padded_blocks(*sample, None if spans is None else spans[..., rows] - column, scale, dtype, whole):
             block.rows = slice(block.rows.start + row, block.rows.stop + row)
             block.columns = slice(block.columns.start + column, block.columns.stop + column)
             yield block
@@ -128,6 +138,7 @@ def _padded_blocks(
     spans: Tensor | None,
     scale: float,
     dtype: torch.dtype,
+    whole: bool,
 ) -> Iterator[Block]:
     if q.numel() == 0 or k.numel() == 0:
         return
@@ -145,9 +156,11 @@ def _padded_blocks(
     for samples in (slice(start, start + group) for start in range(0, batch, group)):
         clocks = slice(0, 1) if len(key_times) == 1 else samples
         query_count, key_count = int(query_counts[clocks].max()), int(key_counts[clocks].max())
-        together = is_short(query_count, key_count)
+        together = whole or is_short(query_count, key_count)
         long = may_skip(query_count, key_count, q.device)
-        step = height if long else max(height, BLOCK_SCORES // max(key_count, 1))
+        # Rows are shared out evenly, so that no block is left with a handful.
+        parts = max(1, -(-query_count * key_count // (height * width * (4 if whole else 1))))
+        step = height if long else max(1, -(-query_count // parts))
         norms = k[samples.start, :, :key_count].norm(dim=-1) if long else None
         largest = None if norms is None else norms.amax(-1, keepdim=True)
         for rows in (slice(start, min(start + step, query_count)) for start in range(0, query_count, step)):
@@ -167,7 +180,7 @@ def _padded_blocks(
             queries = q[samples.start, :, rows] * scale
             floor = _lower_bound(chunk, queries, k[samples.start], low, high, near) - margin
             bands = _bands(chunk, queries.norm(dim=-1).amax(-1, keepdim=True), norms, largest, floor, low, high)
-            yield from _tile(chunk, samples, rows, bands, near, height // 4, width)
+            yield from _tile(chunk, samples, rows, bands, near, height // 4, width, whole)
 
 
 def _lower_bound(chunk: _Chunk, q: Tensor, k: Tensor, low: int, high: int, near: list[int]) -> Tensor:
@@ -202,7 +215,14 @@ def _bands(
 
 
 def _tile(
-    chunk: _Chunk, samples: slice, rows: slice, bands: list[tuple[int, int]], near: list[int], grain: int, width: int
+    chunk: _Chunk,
+    samples: slice,
+    rows: slice,
+    bands: list[tuple[int, int]],
+    near: list[int],
+    grain: int,
+    width: int,
+    whole: bool,
 ) -> Iterator[Block]:
     """Yield each head's band in blocks whose edges are multiples of ``grain``, so that their shapes recur."""
     count = chunk.key_times.shape[1]
@@ -219,8 +239,11 @@ def _tile(
     pieces += [(start, min(start + width, high), start) for start in range(right, high, width)]
     for start, stop, edge in pieces:
         (row_part, rest), unseen = chunk.distances(slice(start, stop), edge), chunk.unseen(slice(start, stop))
-        for head, band in enumerate(bands):
-            if (first := max(start, band[0])) < (last := min(stop, band[1])):
+        cuts = [(max(start, band[0]), min(stop, band[1])) for band in bands]
+        for _, alike in itertools.groupby(range(len(cuts)), cuts.__getitem__ if whole else None):
+            heads = list(alike)
+            first, last = cuts[heads[0]]
+            if first < last:
                 part = slice(first - start, last - start)
                 bias = (row_part, rest[..., part], None if unseen is None else unseen[..., part])
-                yield Block(samples, slice(head, head + 1), rows, slice(first, last), *bias)
+                yield Block(samples, slice(heads[0], heads[-1] + 1), rows, slice(first, last), *bias)

@@ -9,15 +9,12 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from mmfuse.backends import fused
-from mmfuse.backends.blocks import UNSEEN, Block, blocks
+from mmfuse.backends import fused, products
+from mmfuse.backends.blocks import UNSEEN, blocks
 from mmfuse.backends.operands import in_caller_order, in_time_order, without_faults
 from mmfuse.backends.ops import define
-from mmfuse.backends.reference import softmax_
+from mmfuse.backends.products import product
 from mmfuse.timeline import Attend, Timeline, Window, invert, take, visible_spans
-
-_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-_LOG2_E = math.log2(math.e)
 
 
 def prepare(queries: Timeline, keys: Timeline, slopes: Tensor, window: Window | None, scale: float, way: str) -> Attend:
@@ -51,34 +48,6 @@ def _any_within(marks: Tensor, spans: Tensor, present: Tensor) -> Tensor:
     return take(before, stop) > take(before, first)
 
 
-def _product(a: Tensor, b: Tensor) -> Tensor:
-    """Return ``a @ b`` for ``[b, h, M, N]`` and ``[b, h, N, K]``."""
-    if _AVX512 and a.shape[:2] == (1, 1) and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.enabled:
-        # `matmul` calls MKL, which leaves AVX-512 unused on AMD processors; oneDNN is twice as fast there.
-        product: Tensor = torch.ops.mkldnn._linear_pointwise(a, b[0, 0].T, None, "none", [], "")
-        return product
-    return a @ b
-
-
-def _attend_block(block: Block, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
-    """Return the block's own attention, and its log-sum-exp ``[b, h, M, 1]``."""
-    scores = block.add_bias(_product(q, k.mT), slopes)
-    peak = scores.amax(-1, keepdim=True)
-    weights = softmax_(scores)
-    return _product(weights, v), peak - weights.amax(-1, keepdim=True).log()
-
-
-def _attend_block_with_xformers(block: Block, q: Tensor, k: Tensor, v: Tensor, slopes: Tensor) -> tuple[Tensor, Tensor]:
-    from xformers.ops import memory_efficient_attention_forward_requires_grad as attend
-
-    # It takes [B, N, H, D], wants D and the rows of the bias aligned to 8 elements, and pads the log-sum-exp.
-    (*rows, dim), length = q.shape, k.shape[2]
-    bias = block.add_bias(q.new_zeros(*rows, length + -length % 8)[..., :length], slopes)
-    q, k, v = (torch.nn.functional.pad(x.transpose(1, 2), (0, -dim % 8)).contiguous() for x in (q, k, v))
-    out, lse = attend(q, k, v, attn_bias=bias, scale=1.0)
-    return out.transpose(1, 2)[..., :dim], lse[:, :, : rows[2], None]
-
-
 def _forward(
     q: Tensor,
     k: Tensor,
@@ -93,10 +62,11 @@ def _forward(
 ) -> tuple[Tensor, Tensor]:
     out, lse = _buffers(q, slopes)
     out.zero_(), lse.fill_(-math.inf)
-    inner, dtype = _attend_block_with_xformers if xformers else _attend_block, v.dtype
+    inner, dtype = products.attend_with_xformers if xformers else products.attend, v.dtype
     q, k, v = (x.to(slopes.dtype).contiguous() for x in (q, k, v))
+    whole = products.has_flash(q.device)
     with torch.autocast(q.device.type, enabled=False):
-        for block in blocks(q, k, slopes, query_times, key_times, spans, offsets, scale, dtype):
+        for block in blocks(q, k, slopes, query_times, key_times, spans, offsets, scale, dtype, whole):
             part, weight = inner(block, block.queries(q) * scale, block.keys(k), block.keys(v), slopes)
             total, weight = block.queries(lse), weight + block.row_bias(slopes)
             block.queries(out).lerp_(part, (weight - total).sigmoid_())
@@ -128,16 +98,24 @@ def _backward(
     lse_grad = lse_grad.masked_fill(lse == math.inf, 0)
     means = (grad * out).sum(-1, keepdim=True) - lse_grad
     residues, mean_distances = -lse_grad, torch.zeros_like(lse)
+    # The fused routine has no gradient for the slopes or through the log-sum-exp, and gives each thread whole heads.
+    flash = products.has_flash(q.device) and not learn_slopes and not lse_grad.any()
+    whole = flash and q.shape[1] >= torch.get_num_threads()
     with torch.autocast(q.device.type, enabled=False):
-        for block in blocks(q, k, slopes, query_times, key_times, spans, offsets, scale, dtype):
-            rows, upstream, keys = block.queries(q) * scale, block.queries(grad), block.keys(k)
-            scores = block.add_bias(_product(rows, keys.mT), slopes)
-            # `exp` takes a slow path wherever it underflows, as it mostly does here; `exp2` does not.
-            weights = scores.sub_(block.queries(lse) - block.row_bias(slopes)).mul_(_LOG2_E).exp2_()
-            block.keys(dv).add_(_product(upstream.mT, weights).mT)
-            dscores = _product(upstream, block.keys(v).mT).sub_(block.queries(means)).mul_(weights)
-            block.queries(dq).add_(_product(dscores, keys), alpha=scale)
-            block.keys(dk).add_(_product(rows.mT, dscores).mT)
+        for block in blocks(q, k, slopes, query_times, key_times, spans, offsets, scale, dtype, whole):
+            rows, upstream, keys, values = block.queries(q) * scale, block.queries(grad), block.keys(k), block.keys(v)
+            sums = block.queries(lse) - block.row_bias(slopes)
+            if flash and rows.shape[0] * rows.shape[1] >= torch.get_num_threads():
+                parts = products.flash_gradients(block, upstream, rows, keys, values, block.queries(out), sums, slopes)
+                block.queries(dq).add_(parts[0], alpha=scale)
+                block.keys(dk).add_(parts[1])
+                block.keys(dv).add_(parts[2])
+                continue
+            weights = products.weights_of(block, rows, keys, slopes, sums)
+            block.keys(dv).add_(product(upstream.mT, weights).mT)
+            dscores = product(upstream, values.mT).sub_(block.queries(means)).mul_(weights)
+            block.queries(dq).add_(product(dscores, keys), alpha=scale)
+            block.keys(dk).add_(product(rows.mT, dscores).mT)
             if learn_slopes:
                 distances = block.rest if block.row_part is None else block.row_part + block.rest
                 block.queries(residues).add_(dscores.sum(-1, keepdim=True))

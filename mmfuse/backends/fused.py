@@ -12,6 +12,7 @@ import torch
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from mmfuse.backends.operands import distances, in_two_parts
 from mmfuse.backends.reference import weigh
 from mmfuse.timeline import Timeline
 
@@ -34,9 +35,9 @@ def prepare(
     """Return attention as a function of sorted and rotated q, k and v, and the rows that see a key."""
     device, length = slopes.device, keys.times.shape[1]
     padding = -length % ALIGNMENT
-    row_high, row_low = (part[:, None, :, None] for part in _in_two_parts(queries.times, slopes))
+    row_high, row_low = in_two_parts(queries.times[:, None, :, None], slopes)
     key_times = torch.nn.functional.pad(keys.times, (0, padding))
-    high, low = (part[:, None, None] for part in _in_two_parts(key_times, slopes))
+    columns = in_two_parts(key_times[:, None, None], slopes)
     index = torch.arange(length + padding, device=device)
     first = stop = alive = None
     if spans is not None or queries.masked or keys.masked:
@@ -58,7 +59,7 @@ def prepare(
         q: Tensor, k: Tensor, v: Tensor, factors: Tensor, start: int, end: int, return_lse: bool
     ) -> tuple[Tensor, Tensor | None]:
         rows = slice(start, end)
-        distance = (row_high[:, :, rows] - high).add_(row_low[:, :, rows]).sub_(low).abs_()
+        distance = distances((row_high[:, :, rows], row_low[:, :, rows]), columns)
         blocked = absent
         if spans is not None and first is not None and stop is not None:
             blocked = unseen(first[:, :, rows], stop[:, :, rows])
@@ -84,10 +85,3 @@ def prepare(
         return torch.cat(outs, dim=2), torch.cat(sums, dim=2) if return_lse else None
 
     return attend, alive
-
-
-def _in_two_parts(times: Tensor, like: Tensor) -> tuple[Tensor, Tensor]:
-    """Split float64 times into two float32 ones, whose differences stay accurate over hours on any device."""
-    times = times.nan_to_num(posinf=0.0)
-    high = times.to(like.dtype)
-    return high.to(like.device), (times - high).to(like.dtype).to(like.device)

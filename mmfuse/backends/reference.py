@@ -5,7 +5,7 @@ import math
 import torch
 from torch import Tensor
 
-from mmfuse.backends.blocks import BLOCK_SCORES
+from mmfuse.backends.blocks import BLOCK_SCORES, is_short
 from mmfuse.backends.operands import in_caller_order, in_time_order, without_faults
 from mmfuse.checks import can_read, under_torch_func
 from mmfuse.timeline import Attend, Timeline, Window, invert
@@ -16,8 +16,8 @@ def prepare(
 ) -> Attend:
     """Tabulate all distances.
 
-    The chunked back end comes here too for short samples, whose scores take less room than their activations. It sets
-    ``fuses``, so that a batch whose scores outgrow a CPU's cache goes through SDPA, which is then the faster way.
+    The chunked back end comes here too for samples whose scores take little room. It sets ``fuses``, so that scores
+    that outgrow a CPU's cache go through SDPA, which is then the faster way.
     """
     device = slopes.device
     rows, columns = (side.times.nan_to_num(posinf=0.0) if side.masked else side.times for side in (queries, keys))
@@ -31,23 +31,26 @@ def prepare(
         alive = (has_key & queries.present[:, :, None]).to(device)[:, None]
     places = None if queries.order is None else invert(queries.order)
 
+    def make_bias() -> Tensor:
+        factors = -slopes[:, None, None]
+        return distance * factors if blocked is None else torch.addcmul(blocked, distance, factors)
+
+    # A bias that has a gradient could serve only one backward pass.
+    kept_bias = None if slopes.requires_grad else make_bias()
+
     def attend(q: Tensor, k: Tensor, v: Tensor, return_lse: bool = False) -> tuple[Tensor, Tensor | None]:
-        dtype, faults, factors = v.dtype, None, -slopes[:, None, None]
+        dtype, faults, bias = v.dtype, None, make_bias() if kept_bias is None else kept_bias
         q, k, v = (x.to(slopes.dtype) for x in in_time_order(q, k, v, queries, keys))
         if window is not None:
             k, v, faults = without_faults(k, v)
         with torch.autocast(device.type, enabled=False):
-            if fuses and not return_lse and math.prod(q.shape[:3]) * k.shape[2] > BLOCK_SCORES:
-                bias = distance * factors if blocked is None else torch.addcmul(blocked, distance, factors)
+            large = fuses and (math.prod(q.shape[:3]) * k.shape[2] > BLOCK_SCORES or not is_short(*bias.shape[2:]))
+            if large and not return_lse:
                 out, lse = torch.nn.functional.scaled_dot_product_attention(q, k, v, bias, scale=scale), None
             else:
                 scores = q * scale @ k.mT
-                if under_torch_func():  # the bias may have a batch axis that q and k lack
-                    scores = scores + distance * factors + (0 if blocked is None else blocked)
-                else:
-                    scores.addcmul_(distance, factors)
-                    scores = scores if blocked is None else scores.add_(blocked)
-                out, lse = weigh(scores, v, return_lse)
+                # Under `vmap` the bias may have a batch axis that the scores lack.
+                out, lse = weigh(scores + bias if under_torch_func() else scores.add_(bias), v, return_lse)
             spoiled = None
             if faults is not None and seen is not None:
                 spoiled = seen.to(faults)[:, None] @ faults > 0
@@ -72,11 +75,6 @@ def _seen(queries: Timeline, keys: Timeline, rows: Tensor, columns: Tensor, wind
 def weigh(scores: Tensor, v: Tensor, return_lse: bool) -> tuple[Tensor, Tensor | None]:
     """Return the mean of v under the softmax of scores, which may be overwritten, and their log-sum-exp."""
     lse = scores.logsumexp(-1, keepdim=True) if return_lse else None
-    return softmax_(scores) @ v, lse
-
-
-def softmax_(scores: Tensor) -> Tensor:
-    """Softmax that may overwrite its input: on a CPU, fresh pages cost as much as the arithmetic."""
-    return (
-        torch.softmax(scores, -1, out=scores) if can_read(scores) and not scores.requires_grad else scores.softmax(-1)
-    )
+    # On a CPU, fresh pages cost as much as the arithmetic.
+    in_place = can_read(scores) and not scores.requires_grad
+    return (torch.softmax(scores, -1, out=scores) if in_place else scores.softmax(-1)) @ v, lse

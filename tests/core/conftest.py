@@ -4,17 +4,20 @@ import pytest
 from oracle import BACKENDS
 
 from mmfuse import backends
-from mmfuse.backends import blocks, fused
+from mmfuse.backends import blocks, fused, products
 
 
 @pytest.fixture(params=BACKENDS)
 def backend(request, monkeypatch):
     if request.param == "fused":
+        monkeypatch.setattr(blocks, "KEPT_SCORES", 0)
         monkeypatch.setattr(fused, "suits", lambda keys, device: keys > 0)
         monkeypatch.setattr(fused, "CALL_SCORES", 6000)
         return "chunked"
-    if request.param != "blocks":
+    if request.param not in ("blocks", "products"):
         return request.param
+    monkeypatch.setattr(products, "PREFERS_ONEDNN", request.param == "products")
+    monkeypatch.setattr(blocks, "KEPT_SCORES", 0)
     monkeypatch.setattr(blocks, "BLOCK_SCORES", 4400)
     monkeypatch.setattr(blocks, "HEAD_SCORES", 1100)
     # Compiled code sends even the shortest samples through the loop.

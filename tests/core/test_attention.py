@@ -66,7 +66,24 @@ def test_windows_that_span_many_tiles(backend, window):
 @pytest.mark.parametrize("masked", [False, True])
 def test_each_way_of_cutting_blocks_at_its_real_size(batch, length, count, masked):
     inputs = make_inputs(batch, 3, length, count=count, seconds=length / 50)
-    assert_exact(inputs | {"mask": torch.rand(batch, length) < 0.95 if masked else None}, "chunked")
+    inputs["mask"] = torch.rand(batch, length) < 0.95 if masked else None
+    exact = run(formula, inputs, torch.float64)
+    assert_same(run(joint_attention, inputs, backend="chunked"), exact)
+    fixed = run(lambda slopes, **rest: joint_attention(slopes=slopes.detach(), **rest), inputs, backend="chunked")
+    assert_same(fixed, {name: exact[name] for name in ("out", "q", "k", "v")})
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+@pytest.mark.parametrize("window", [None, (9.0, 0)])
+def test_gradients_when_the_slopes_are_fixed(backend, window, dtype):
+    if backend == "triton":
+        dtype = torch.float32
+    inputs = make_inputs(2, 2, 150, count=60, seconds=30) | {"mask": torch.rand(2, 150) < 0.9, "window": window}
+
+    def fixed(function):
+        return lambda slopes, **rest: function(slopes=slopes.detach(), **rest)
+
+    assert_same(run(fixed(joint_attention), inputs, dtype, backend=backend), run(fixed(formula), inputs, torch.float64))
 
 
 def test_xformers_gets_what_it_requires(monkeypatch):
