@@ -156,11 +156,12 @@ def _padded_blocks(
     for samples in (slice(start, start + group) for start in range(0, batch, group)):
         clocks = slice(0, 1) if len(key_times) == 1 else samples
         query_count, key_count = int(query_counts[clocks].max()), int(key_counts[clocks].max())
-        together = whole or is_short(query_count, key_count)
         long = may_skip(query_count, key_count, q.device)
         # Rows are shared out evenly, so that no block is left with a handful.
-        parts = max(1, -(-query_count * key_count // (height * width * (4 if whole else 1))))
-        step = height if long else max(1, -(-query_count // parts))
+        parts = query_count // height if whole else -(-query_count * key_count // (height * width))
+        step = height if long else max(1, -(-query_count // max(parts, 1)))
+        # A fused routine wants a head for each thread; a larger bias would only cost fresh pages.
+        together = heads if is_short(query_count, key_count) else torch.get_num_threads() if whole else 1
         norms = k[samples.start, :, :key_count].norm(dim=-1) if long else None
         largest = None if norms is None else norms.amax(-1, keepdim=True)
         for rows in (slice(start, min(start + step, query_count)) for start in range(0, query_count, step)):
@@ -172,8 +173,8 @@ def _padded_blocks(
             if norms is None or largest is None:
                 columns = slice(low, high)
                 bias = (*chunk.distances(columns, None), chunk.unseen(columns))
-                for some in [slice(0, heads)] if together else [slice(head, head + 1) for head in range(heads)]:
-                    yield Block(samples, some, rows, columns, *bias)
+                for head in range(0, heads, together):
+                    yield Block(samples, slice(head, head + together), rows, columns, *bias)
                 continue
             near = torch.searchsorted(chunk.key_times[0], chunk.times[0, [0, -1]]).tolist()
             margin = skip_margin(dtype, query_count, key_count)
