@@ -22,8 +22,7 @@ class Classifier(nn.Module):
         self.head = nn.Linear(64, classes)
 
     def forward(self, streams: dict[str, Stream]) -> Tensor:
-        # For one label per clip, average a grid of queries: here one in the middle of each second.
-        return self.head(self.fusion(streams, torch.arange(0.5, 10, device=DEVICE)).mean(1))
+        return self.head(self.fusion(streams))  # without query times, one vector for each clip
 
 
 def to_streams(clips: Tensor) -> dict[str, Stream]:

@@ -5,9 +5,11 @@ import sys
 
 import pytest
 import torch
+from devices import pretend
 
 from benchmarks.attention import __main__ as benchmark
 from benchmarks.attention import peers
+from mmfuse import __main__ as self_check
 
 
 def test_the_smartwatch_model_survives_a_missing_sensor():
@@ -37,6 +39,26 @@ def test_the_flights_example_learns_and_answers_each_flight():
     assert len(result) == (table.asked >= "2013-07-15").sum()
     # Delays build up through the day, so the hour alone tells much.
     assert flights.roc_auc_score(result.late, result.chance) > flights.roc_auc_score(result.late, result.hour) > 0.65
+
+
+def test_the_self_check_reports_and_can_fail(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["mmfuse", "--device", "cpu", "--seconds", "1"])
+    self_check.main()
+    report = capsys.readouterr().out
+    assert f"torch {torch.__version__.partition('+')[0]}" in report
+    assert "back end chunked, since triton needs an NVIDIA GPU" in report
+    assert report.count("as fast as SDPA") == 2 and report.endswith("OK\n")
+
+    monkeypatch.setattr("mmfuse.backends.blocks.skip_margin", lambda *_: -15)  # it skips keys that matter
+    with pytest.raises(SystemExit, match="not accurate on this machine"):
+        self_check.main()
+
+
+def test_the_self_check_on_an_apple_gpu(monkeypatch, capsys):
+    monkeypatch.setattr(sys, "argv", ["mmfuse", "--device", "mps", "--seconds", "1"])
+    with pretend("mps"):
+        self_check.main()
+    assert "float16: back end chunked" in capsys.readouterr().out
 
 
 def test_the_benchmark_checks_outputs_and_never_compares_with_a_wrong_peer(tmp_path, monkeypatch):
