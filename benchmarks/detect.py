@@ -100,10 +100,12 @@ def total(videos, folder, model, repeats):
 
 
 def stages(videos, folder, model, repeats):
+    from mmfuse_asd.media.picture import Moment
     from mmfuse_asd.media.video import Video
+    from mmfuse_asd.pipeline import Pipeline
     from mmfuse_asd.scoring import score_clips
     from mmfuse_asd.video import read_audio, read_tracks
-    from mmfuse_asd.video.cuts import mark_cuts
+    from mmfuse_asd.video.cuts import Cuts
 
     video = videos[0] if videos else make_video(folder, 60, 2)
     detector = load(model)
@@ -116,7 +118,9 @@ def stages(videos, folder, model, repeats):
         "Start Python and load the model": lambda: subprocess.run([sys.executable, "-c", start], check=True),
         "Decode the audio": lambda: read_audio(video),
         "Decode the pictures": lambda: deque(Video(video).pictures(), 0),
-        "Decode and find cuts": lambda: deque(mark_cuts(Video(video).pictures(), []), 0),
+        "Decode and find cuts": lambda: deque(
+            Pipeline([Cuts(look_ahead=True)]).run(Moment(p) for p in Video(video).pictures()), 0
+        ),
         "Decode and fit landmarks in given boxes": lambda: deque(read_tracks(video, rule, boxes), 0),
         "Decode, find cuts and faces, and fit landmarks": lambda: deque(read_tracks(video, rule), 0),
         "Score the tracks": lambda: score_clips(detector.model, [track.clip for track in tracks]),

@@ -4,7 +4,7 @@ from importlib import import_module
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-_NEEDED = ("ai_edge_litert", "av", "cv2", "rich", "safetensors", "scenedetect", "typer")
+_NEEDED = ("ai_edge_litert", "av", "cv2", "rich", "safetensors", "typer")
 if _missing := [name for name in _NEEDED if find_spec(name) is None]:
     raise ModuleNotFoundError(
         f"mmfuse_asd needs the [asd] extra ({', '.join(_missing)} not found): "
@@ -16,12 +16,16 @@ if TYPE_CHECKING:
     from mmfuse_asd.errors import InputError
     from mmfuse_asd.model import ROAMASD
     from mmfuse_asd.results import Result, Track
+    from mmfuse_asd.session import LiveFace, LiveFrame, LiveSession
 
-__all__ = ["ROAMASD", "InputError", "Result", "SpeakerDetector", "Track"]
+__all__ = ["ROAMASD", "InputError", "LiveFace", "LiveFrame", "LiveSession", "Result", "SpeakerDetector", "Track"]
 
 # Loaded on first use, so that the command line starts without torch.
 _MODULES = {
     "InputError": "errors",
+    "LiveFace": "session",
+    "LiveFrame": "session",
+    "LiveSession": "session",
     "ROAMASD": "model",
     "Result": "results",
     "SpeakerDetector": "detector",

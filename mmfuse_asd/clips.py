@@ -74,6 +74,12 @@ class Clip:
         names = ("audio_start", "audio", "audio_seen")
         return all(np.array_equal(getattr(self, name), getattr(other, name)) for name in names)
 
+    def with_audio(self, samples: np.ndarray, seen: np.ndarray, start: float) -> "Clip":
+        """Return the clip with this sound, which starts at the sample nearest to ``start``, unless none is seen."""
+        if not seen.any():
+            return self
+        return replace(self, audio=samples, audio_seen=seen, audio_start=round(start * SAMPLE_RATE) / SAMPLE_RATE)
+
     def with_audio_between(self, start: float, end: float) -> "Clip":
         """Return all of the frames, with only the audio from ``start`` to ``end`` seconds."""
         if self.audio is None or self.audio_seen is None:

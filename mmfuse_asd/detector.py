@@ -2,8 +2,7 @@
 
 import math
 import os
-from collections import defaultdict
-from collections.abc import Iterable
+from collections import Counter, defaultdict
 from contextlib import closing
 from pathlib import Path
 from typing import Self
@@ -13,15 +12,11 @@ import torch
 
 from mmfuse_asd.clips import Clip
 from mmfuse_asd.errors import InputError
-from mmfuse_asd.media.background import run_ahead
-from mmfuse_asd.media.container import video_ids
 from mmfuse_asd.model import ROAMASD
-from mmfuse_asd.results import Progress, Result
-from mmfuse_asd.results.track import Track
-from mmfuse_asd.scoring.windows import StreamScorer
+from mmfuse_asd.results import Progress, Result, Track
+from mmfuse_asd.session import LiveSession, speaker_pipeline
 from mmfuse_asd.video import FaceReader
-from mmfuse_asd.video.tracking import Boxes
-from mmfuse_asd.video.tracks import MAX_GAP
+from mmfuse_asd.video.given import Boxes
 
 
 class SpeakerDetector:
@@ -75,81 +70,54 @@ class SpeakerDetector:
         Raises:
             InputError: The video or the boxes cannot be used.
         """
-        path = Path(video)
-        video_id, boxes = GivenTracks(tracks).of(path) if isinstance(tracks, str | os.PathLike) else ("", tracks)
-        rule = self.model.config.preprocessing
-        reader = FaceReader(path, rule, boxes)
+        path, video_id = Path(video), ""
+        if isinstance(tracks, str | os.PathLike):
+            from mmfuse_asd.data.given import GivenTracks  # pandas is slow to import
 
-        def attach_audio(clip: Clip, start: float, end: float) -> Clip:
-            reader.audio.forget(start)
-            return reader.audio.attach(clip, start, end)
-
-        scorer = StreamScorer(self.model, attach_audio)
-        rows: dict[str, list[tuple[np.ndarray, np.ndarray]]] = {}
-        hidden: dict[str, int] = {}
-        with closing(reader.audio):
-            with closing(run_ahead(reader.stretches(), 4)) as stretches:
-                for until, pieces, ended in stretches:
-                    for piece in pieces:
-                        rows.setdefault(piece.id, []).append((piece.times, piece.boxes))
-                        scorer.add(piece.id, piece.clip)
-                        hidden[piece.id] = hidden.get(piece.id, 0) + _frames_without_mouth(piece.clip)
-                    for name in ended:
-                        scorer.end(name)
-                    # At the model's frame rate, a piece may begin a little before the last one ended.
-                    scorer.advance(until - MAX_GAP)
-                    if progress:
-                        progress(until, reader.video.stated_duration)
-            scorer.advance(math.inf)
-            notes = reader.notes()
-
-        found = []
-        for name, parts in rows.items():
-            times, places = map(np.concatenate, zip(*parts, strict=True))
-            model_times, scores = scorer.finished[name]
-            speaking = np.array([float(f"{score:.8g}") for score in np.interp(times, model_times, scores)])
-            found.append(Track(name, times, places.round(5) if boxes is None else places, speaking))
-            if hidden[name]:
-                notes.append(f"no view of the mouth in {math.ceil(100 * hidden[name] / len(scores))}% of track {name}")
-        if boxes and not found:
+            video_id, tracks = GivenTracks(tracks).of(path)
+        reader = FaceReader(path, self.model.config.preprocessing, tracks)
+        pipeline = speaker_pipeline(self.model, reader.stages, live=False)
+        parts: dict[str, list[Track]] = defaultdict(list)
+        frames: Counter[str] = Counter()
+        hidden: Counter[str] = Counter()
+        with closing(pipeline.run(reader.recording.moments(reader.reach))) as scenes:
+            for scene in scenes:
+                for part in scene.tracks:
+                    parts[part.id].append(part)
+                for piece in scene.stretch.pieces:
+                    frames[piece.id] += len(piece.clip)
+                    hidden[piece.id] += _frames_without_mouth(piece.clip)
+                if progress:
+                    progress(scene.stretch.until, reader.recording.video.stated_duration)
+        if tracks and not parts:
             raise InputError(f"{path}: none of the given boxes lies within the video's {reader.duration:.1f} s")
-        return Result(path.name, round(reader.duration, 6), notes, found, boxes is not None, path.absolute(), video_id)
+        given = tracks is not None
+        found = [_joined(track, given=given) for track in parts.values()]
+        notes = reader.notes() + [
+            f"no view of the mouth in {math.ceil(100 * count / frames[name])}% of track {name}"
+            for name, count in hidden.items()
+            if count
+        ]
+        return Result(path.name, round(reader.duration, 6), notes, found, given, path.absolute(), video_id)
+
+    def live(self, delay: float = 0.4) -> LiveSession:
+        """Start a session that takes frames and sound as they come. Close it, or use it in a ``with`` block.
+
+        Args:
+            delay: Seconds of look-ahead, 0 or more. The more, the closer the answers are to those for a file.
+        """
+        return LiveSession(self.model, delay)
+
+
+def _joined(parts: list[Track], *, given: bool) -> Track:
+    """Return a whole track, rounded to the digits that mean something. Given boxes stay as they are."""
+    times, boxes, scores = (
+        np.concatenate([getattr(p, name) for p in parts]) for name in ("times", "boxes", "speaking")
+    )
+    speaking = np.array([float(f"{score:.8g}") for score in scores])
+    return Track(parts[0].id, times, boxes if given else boxes.round(5), speaking)
 
 
 def _frames_without_mouth(clip: Clip) -> int:
     seen = clip.mouth_seen if clip.landmarks_seen is None else clip.landmarks_seen
     return 0 if seen is None else int((~seen).sum())
-
-
-class GivenTracks:
-    """The boxes in an AVA-style CSV file, or in a folder of them. Labels are not read.
-
-    Args:
-        path: The file or folder.
-        videos: All the videos that will be asked about, so that no two of them get the same rows.
-    """
-
-    def __init__(self, path: str | os.PathLike[str], videos: Iterable[Path] = ()) -> None:
-        from mmfuse_asd.data.ava import read_ava  # pandas is slow to import
-
-        self._path = path
-        groups = read_ava(Path(path), labels=False).groupby("video_id")
-        self._videos = {str(name).replace("\\", "/"): (str(name), rows) for name, rows in groups}
-        self._claims = defaultdict(list)
-        for video in videos:
-            self._claims[self._match(video)].append(video)
-
-    def _match(self, video: Path) -> str | None:
-        return next((name for name in reversed(video_ids(video)) if name in self._videos), None)
-
-    def of(self, video: Path) -> tuple[str, Boxes]:
-        """Return the longest ``video_id`` that fits this video, and its tracks."""
-        from mmfuse_asd.data.ava import tracks_of
-
-        if (name := self._match(video)) is None:
-            others = ", ".join(map(repr, list(self._videos)[:3])) + (", ..." if len(self._videos) > 3 else "")
-            raise InputError(f"{video}: {self._path} has no row with the video_id {video.stem!r}, only {others}")
-        if rivals := [other for other in self._claims[name] if other != video]:
-            raise InputError(f"{video}: the video_id {name!r} also fits {rivals[0]}; give it as a path in {self._path}")
-        video_id, rows = self._videos[name]
-        return video_id, tracks_of(rows)

@@ -111,19 +111,17 @@ class Preprocessing:
         if not len(times):
             return []
         cells = self.cells(times[0], times[-1])
-        windows = []
-        for cell in cells:
-            start, next_start = self.cell_span(cell)[0], self.cell_span(cell + 1)[0]
-            frames = self.frames_in(cell, times)
-            if frames.start == frames.stop:
-                continue
-            weights = np.ones(frames.stop - frames.start)
-            if self.overlap and cell > cells[0]:
-                weights *= np.clip((times[frames] - start) / self.overlap, 0, 1)
-            if self.overlap and cell < cells[-1]:
-                weights *= 1 - np.clip((times[frames] - next_start) / self.overlap, 0, 1)
-            windows.append(Window(cell, frames, weights))
-        return windows
+        parts = ((cell, self.frames_in(cell, times)) for cell in cells)
+        return [Window(cell, part, self.weights(cell, times[part], cells)) for cell, part in parts if len(times[part])]
+
+    def weights(self, cell: int, times: np.ndarray, cells: range) -> np.ndarray:
+        """Return the share of a cell in the scores of its frames, for a track that lies in these ``cells``."""
+        weights = np.ones(len(times))
+        if self.overlap and cell > cells[0]:
+            weights *= np.clip((times - self.cell_span(cell)[0]) / self.overlap, 0, 1)
+        if self.overlap and cell < cells[-1]:
+            weights *= 1 - np.clip((times - self.cell_span(cell + 1)[0]) / self.overlap, 0, 1)
+        return weights
 
 
 def _around(position: float) -> range:

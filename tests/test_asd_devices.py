@@ -70,6 +70,18 @@ def test_detect(device, tmp_path):
     np.testing.assert_allclose(Result.load(tmp_path / "a.json").tracks[0].speaking, expected, atol=1e-5)
 
 
+def test_live(device):
+    def scores(detector):
+        with detector.live(0.1) as session:
+            session.push_audio(noise(0.4), 0.0, rate=16000)
+            frames = [frame for n, rgb in enumerate(drifting(0.4)) for frame in session.push_frame(rgb, n / 25)]
+            return [frame.faces[0].speaking for frame in frames + session.flush()]
+
+    expected = scores(SpeakerDetector.from_pretrained(device="cpu"))
+    with machine(device):
+        np.testing.assert_allclose(scores(SpeakerDetector.from_pretrained(device=device)), expected, atol=1e-5)
+
+
 def test_evaluation(device, tmp_path):
     model = MODELS["light"]()
     store = random_store(tmp_path, model.config.preprocessing, lengths=(30, 20))

@@ -1,7 +1,6 @@
 """The work of ``mmfuse-asd detect``: many videos, one model, and no failure that stops the rest."""
 
 import errno
-import gc
 import hashlib
 import json
 import os
@@ -13,18 +12,17 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 import av
-import cv2
 
 from mmfuse_asd.cli.messages import print_error, printable
 from mmfuse_asd.cli.outputs import Outputs, distinct_ids, find_videos, shared_stems
-from mmfuse_asd.cli.running import own_device, place, progress_bar, ranks_together
+from mmfuse_asd.cli.running import load_detector, place, progress_bar, ranks_together
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.media.video import Video
 from mmfuse_asd.results import FORMATS, Result
-from mmfuse_asd.video.networks import networks
 
 if TYPE_CHECKING:
-    from mmfuse_asd.detector import GivenTracks, SpeakerDetector
+    from mmfuse_asd.data.given import GivenTracks
+    from mmfuse_asd.detector import SpeakerDetector
 
 
 def run(
@@ -37,8 +35,6 @@ def run(
     nearest = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"--out is {out}, but {nearest} is not a folder that can be written to")
-    # The stages already run side by side, and OpenCV's own threads only get in their way.
-    cv2.setNumThreads(1)
     videos = find_videos(paths)
     inputs = {path.resolve() for path in [*videos, *([tracks, *tracks.glob("*")] if tracks else [])]}
     job = _Job(out, kinds, model, tracks, device, force, inputs, shared_stems(videos), distinct_ids(videos))
@@ -69,21 +65,14 @@ class _Job:
     @cached_property
     def _tools(self) -> "tuple[SpeakerDetector, GivenTracks | None, str]":
         """The detector, the given tracks, and what identifies the model."""
-        # The collector would search torch's objects over and over, as they are imported and again at exit.
-        gc.disable()
-        import torch
+        given = None
+        if self.tracks:
+            from mmfuse_asd.data.given import GivenTracks  # pandas is slow to import
+
+            given = GivenTracks(self.tracks, self.ids)
+        detector = load_detector(self.model, self.device)
         from safetensors.torch import save
 
-        from mmfuse_asd.detector import GivenTracks, SpeakerDetector
-
-        gc.freeze()
-        gc.enable()
-
-        given = GivenTracks(self.tracks, self.ids) if self.tracks else None
-        detector = SpeakerDetector.from_pretrained(self.model, device=own_device(self.device))
-        if not detector.model.config.preprocessing.needs_crops:
-            torch.set_num_threads(1)  # Such a model is light, and its idle threads would spin on the tracker's cores.
-        networks()
         digest = hashlib.sha256(json.dumps(detector.model.config.to_dict(), sort_keys=True).encode())
         digest.update(save({name: tensor.contiguous() for name, tensor in detector.model.trained_state().items()}))
         return detector, given, digest.hexdigest()

@@ -1,5 +1,6 @@
-"""What long commands share: a progress bar, a model's settings, and their place among torchrun's ranks."""
+"""What long commands share: a progress bar, loading a model, and their place among torchrun's ranks."""
 
+import gc
 import os
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -12,6 +13,7 @@ from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, T
 from mmfuse_asd.cli.messages import printable
 
 if TYPE_CHECKING:
+    from mmfuse_asd.detector import SpeakerDetector
     from mmfuse_asd.model import ModelConfig
 
 
@@ -43,6 +45,27 @@ def own_device(device: str | None) -> str | None:
     if device is None and torch.cuda.is_available():
         return f"cuda:{int(os.environ.get('LOCAL_RANK', 0)) % torch.cuda.device_count()}"
     return device
+
+
+def load_detector(model: str, device: str | None) -> "SpeakerDetector":
+    """Load a detector and the face models, and set this process's threads for running them."""
+    # The collector would search torch's objects over and over, as they are imported and again at exit.
+    gc.disable()
+    import cv2
+    import torch
+
+    from mmfuse_asd.detector import SpeakerDetector
+    from mmfuse_asd.video.networks import networks
+
+    gc.freeze()
+    gc.enable()
+
+    detector = SpeakerDetector.from_pretrained(model, device=own_device(device))
+    cv2.setNumThreads(1)  # The stages already run side by side, and OpenCV's own threads only get in their way.
+    if not detector.model.config.preprocessing.needs_crops:
+        torch.set_num_threads(1)  # Such a model is light, and its idle threads would spin on the tracker's cores.
+    networks()
+    return detector
 
 
 def saved_config(model: str) -> "ModelConfig":

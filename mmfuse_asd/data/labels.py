@@ -9,7 +9,7 @@ import numpy as np
 
 from mmfuse_asd.data.store import UNLABELLED, StoredTrack
 from mmfuse_asd.errors import InputError
-from mmfuse_asd.video.tracking import Boxes
+from mmfuse_asd.video.given import Boxes
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from mmfuse_asd.errors import InputError
 from mmfuse_asd.media.container import VIDEO_SUFFIXES, video_ids
 from mmfuse_asd.preprocessing import Preprocessing
 from mmfuse_asd.video import FaceReader, FaceTrack, clip_from_images, read_audio
-from mmfuse_asd.video.tracking import Boxes
+from mmfuse_asd.video.given import Boxes
 
 _WHOLE_IMAGE = np.array([0.0, 0.0, 1.0, 1.0])
 # An image is named by its time to two decimals.

@@ -1,9 +1,9 @@
-"""Opening local media files, and decoding their streams on the player's clock."""
+"""Opening local media files and pipes, and decoding their streams on the player's clock."""
 
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping, MutableSequence, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO
 
 import av
 from av.container import InputContainer
@@ -42,6 +42,14 @@ def open_media(path: Path) -> InputContainer:
         ) from error
 
 
+def open_pipe(pipe: BinaryIO, name: str) -> InputContainer:
+    """Open a container that arrives through a pipe. It cannot make FFmpeg open anything else."""
+    try:
+        return av.open(pipe, "r", container_options={"protocol_whitelist": "none"}, **_ANY_TAGS)
+    except av.FFmpegError as error:
+        raise InputError(f"{name}: no container such as NUT, Matroska or MPEG-TS came ({error.strerror})") from error
+
+
 def origin(container: InputContainer) -> float:
     """Return the timestamp, in seconds, that a player shows as zero."""
     return (container.start_time or 0) / av.time_base
@@ -54,25 +62,28 @@ def seek(container: InputContainer, time: float) -> None:
 
 
 def decode(
-    container: InputContainer, stream: Any, length: Callable[[Any], float], damage: list[float]
+    container: InputContainer, lengths: Mapping[Any, Callable[[Any], float]], damage: MutableSequence[float]
 ) -> Iterator[tuple[float, Any]]:
     """Yield each frame that can be decoded with its time, and add the times of the others to ``damage``.
 
     Args:
-        container: An open file.
-        stream: One of its streams.
-        length: Gives a frame's duration in seconds, which places the next frame if that has no usable timestamp.
-        damage: Grows as the stream is read.
+        container: An open file or pipe.
+        lengths: For each stream to decode, a function that gives a frame's duration in seconds. That places the next
+            frame if it has no usable timestamp.
+        damage: Grows as the streams are read.
     """
-    start, tick, expected = origin(container), float(stream.time_base), 0.0
-    timestamp = _Timestamps()
-    for frame in _frames(container, stream):
+    start = origin(container)
+    timestamps = {stream.index: _Timestamps() for stream in lengths}
+    expected = dict.fromkeys(timestamps, 0.0)
+    length_of = {stream.index: length for stream, length in lengths.items()}
+    for stream, frame in _frames(container, list(lengths)):
+        index = stream.index
         if frame is None or frame.is_corrupt:
-            damage.append(expected)
+            damage.append(expected[index])
         if frame is not None:
-            stamp = timestamp(frame)
-            time = expected if stamp is None else stamp * tick - start
-            expected = time + length(frame)
+            stamp = timestamps[index](frame)
+            time = expected[index] if stamp is None else stamp * float(stream.time_base) - start
+            expected[index] = time + length_of[index](frame)
             yield time, frame
 
 
@@ -97,16 +108,23 @@ class _Timestamps:
         return pts if self._pts_faults <= self._dts_faults else dts
 
 
-def _frames(container: InputContainer, stream: Any) -> Iterator[Any]:
-    """Yield decoded frames, and None wherever some were lost."""
+def _frames(container: InputContainer, streams: Sequence[Any]) -> Iterator[tuple[Any, Any]]:
+    """Yield decoded frames with their streams, and None wherever some were lost."""
+    for packet in packets(container, streams):
+        if packet is None:
+            yield from ((stream, frame) for stream in streams for frame in [*stream.decode(None), None])
+            continue
+        try:
+            yield from ((packet.stream, frame) for frame in packet.decode())
+        except av.FFmpegError:
+            yield packet.stream, None
+
+
+def packets(container: InputContainer, streams: Sequence[Any]) -> Iterator[av.Packet | None]:
+    """Yield the packets of these streams, and a last None if the rest cannot be read."""
     try:
-        for packet in _joined(container, stream) if _may_restart(container) else container.demux(stream):
-            try:
-                yield from packet.decode()
-            except av.FFmpegError:
-                yield None
+        yield from _joined(container, streams) if _may_restart(container) else container.demux(list(streams))
     except av.FFmpegError:
-        yield from stream.decode(None)
         yield None
 
 
@@ -114,8 +132,8 @@ def _may_restart(container: InputContainer) -> bool:
     return av.format.Flags.ts_discont in av.format.Flags(container.format.flags)
 
 
-def _joined(container: InputContainer, stream: Any) -> Iterator[av.Packet]:
-    """Yield a stream's packets on a clock that never restarts. All streams get one shift, so that they stay in step."""
+def _joined(container: InputContainer, streams: Sequence[Any]) -> Iterator[av.Packet]:
+    """Yield the streams' packets on a clock that never restarts. All get one shift, so that they stay in step."""
     shifts, end = [0.0], -math.inf
     places: dict[int, tuple[int, float]] = {}
     for packet in container.demux([*container.streams.video, *container.streams.audio]):
@@ -133,7 +151,7 @@ def _joined(container: InputContainer, stream: Any) -> Iterator[av.Packet]:
             packet.dts += round(shifts[part] / tick)
             if packet.pts is not None:
                 packet.pts += round(shifts[part] / tick)
-        if packet.stream.index == stream.index:
+        if any(packet.stream.index == stream.index for stream in streams):
             if guessed:
                 packet.pts = packet.dts = None
             yield packet

@@ -1,10 +1,17 @@
 """One video frame, from which regions are cut without converting the rest."""
 
 import math
+from collections.abc import Sequence
+from typing import NamedTuple
 
 import cv2
 import numpy as np
 
+from mmfuse_asd.media.sound import Sound
+
+MAX_SIDE = 8192
+# Larger pictures are halved to at most this side as they come in, which bounds the memory of held frames.
+WORKING_SIDE = 2560
 _BLACK = (16, 128, 128)
 _FULL_RANGE = np.clip(np.round((np.arange(256) - 16) * 255 / 219), 0, 255).astype(np.uint8)
 
@@ -26,8 +33,21 @@ class Picture:
     @classmethod
     def from_rgb(cls, rgb: np.ndarray, time: float = 0.0) -> "Picture":
         height, width = rgb.shape[:2]
-        even = np.pad(rgb, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
-        return cls(time, split_planes(cv2.cvtColor(even, cv2.COLOR_RGB2YUV_I420)), (width, height), np.eye(3))
+        if height % 2 or width % 2:
+            rgb = np.pad(rgb, ((0, height % 2), (0, width % 2), (0, 0)), mode="edge")
+        return cls(time, split_planes(cv2.cvtColor(rgb, cv2.COLOR_RGB2YUV_I420)), (width, height), np.eye(3))
+
+    def lightened(self) -> "Picture":
+        """Return the picture with no more pixels than ``WORKING_SIDE`` allows, in the same coordinates."""
+        planes, to_stored = [pyramid[0] for pyramid in self._pyramids], self._to_stored
+        for _ in range(math.ceil(math.log2(max(planes[0].shape) / WORKING_SIDE))):
+            planes, to_stored = [halved(plane) for plane in planes], np.diag([0.5, 0.5, 1]) @ to_stored
+        return Picture(self.time, planes, self.size, to_stored)
+
+    def placed(self, time: float, size: tuple[int, int]) -> "Picture":
+        """Return the same pixels at another time, in the coordinates of a picture of another size."""
+        stretch = np.diag([self.size[0] / size[0], self.size[1] / size[1], 1])
+        return Picture(time, [pyramid[0] for pyramid in self._pyramids], size, self._to_stored @ stretch)
 
     def yuv(self, view: np.ndarray, width: int, height: int) -> np.ndarray:
         """Return a view of even width and height as packed I420, black where it leaves the picture."""
@@ -63,11 +83,21 @@ class Picture:
             level += 1
             if level not in pyramid:
                 pyramid[level] = halved(pyramid[level - 1])
+        if (a, b, x, c, d, y) == (1, 0, 0, 0, 1, 0) and out.shape == pyramid[0].shape:
+            out[:] = pyramid[0]
+            return
         k = 0.5**level
         # OpenCV puts whole coordinates at the centres of pixels.
         matrix = np.array([[a * k, b * k, (x + (a + b) / 2) * k - 0.5], [c * k, d * k, (y + (c + d) / 2) * k - 0.5]])
         flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
         cv2.warpAffine(pyramid[level], matrix, out.shape[::-1], out, flags, cv2.BORDER_CONSTANT, (_BLACK[index],))
+
+
+class Moment(NamedTuple):
+    """What a source gives the pipeline: a picture, and the sound that has come since the last one."""
+
+    picture: Picture
+    sound: Sequence[Sound] = ()
 
 
 def halved(plane: np.ndarray) -> np.ndarray:

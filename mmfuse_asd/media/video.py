@@ -13,11 +13,8 @@ from av.video.reformatter import ColorRange, Colorspace, VideoReformatter
 
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.media.container import decode, open_media, origin, seek
-from mmfuse_asd.media.picture import Picture, halved
+from mmfuse_asd.media.picture import MAX_SIDE, Picture
 
-MAX_SIDE = 8192
-# Larger pictures are halved to at most this side as they are decoded, which bounds the memory of held frames.
-WORKING_SIDE = 2560
 # FFmpeg offers to draw text files as video.
 _TEXT_CODECS = ("ansi", "bintext", "xbin", "idf")
 
@@ -37,9 +34,8 @@ class Video:
         self.damage: list[float] = []
         self.end = 0.0
         with open_media(path) as container:
-            stream = self._stream(container)
-            self._check_size(stream.codec_context.width, stream.codec_context.height)
-            self.rate = float(stream.guessed_rate or stream.average_rate or 25)
+            stream = video_stream(container, self.path)
+            self.rate = frame_rate(stream)
             self.start = 0.0
             if stream.start_time is not None and stream.time_base:
                 self.start = float(stream.start_time * stream.time_base) - origin(container)
@@ -51,43 +47,50 @@ class Video:
         """Yield the frames in rising time. Those well before ``start`` may be skipped."""
         last, converter = -math.inf, None
         with open_media(self.path) as container:
-            stream = self._stream(container)
+            stream = video_stream(container, self.path)
             stream.codec_context.thread_type = "AUTO"
             seek(container, start)
-            for time, frame in decode(container, stream, lambda _: 1 / self.rate, self.damage):
-                self._check_size(frame.width, frame.height)
+            for time, frame in decode(container, {stream: lambda _: 1 / self.rate}, self.damage):
                 # Two frames with one timestamp are both kept.
                 time = last = max(round(time, 6), round(last + 1e-3, 6), 0.0)
                 self.end = time + 1 / self.rate
-                converter = converter or _Converter(frame, float(stream.sample_aspect_ratio or 1))
+                converter = converter or Converter(frame, stream, self.path)
                 yield converter(time, frame)
         if converter is None and not start:
             raise InputError(f"{self.path}: no frame of the video can be decoded")
 
-    def _stream(self, container: InputContainer) -> av.VideoStream:
-        streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
-        if not streams:
-            raise InputError(f"{self.path}: the file has no video stream")
-        best = container.streams.best("video")
-        stream = next((s for s in streams if s is best), streams[0])
-        if stream.codec_context is None:
-            raise InputError(f"{self.path}: FFmpeg has no decoder for this video's codec")
-        if stream.codec_context.name in _TEXT_CODECS:
-            raise InputError(f"{self.path}: this is text, not a video")
-        return stream
 
-    def _check_size(self, width: int, height: int) -> None:
-        if max(width, height) > MAX_SIDE:
-            raise InputError(f"{self.path}: the picture is {width} x {height}; the limit is {MAX_SIDE} on each side")
+def video_stream(container: InputContainer, name: object) -> av.VideoStream:
+    """Return the video stream that FFmpeg ranks best. ``name`` stands for the container in errors."""
+    streams = [s for s in container.streams.video if not s.disposition & av.stream.Disposition.attached_pic]
+    if not streams:
+        raise InputError(f"{name}: the file has no video stream")
+    best = container.streams.best("video")
+    stream = next((s for s in streams if s is best), streams[0])
+    if stream.codec_context is None:
+        raise InputError(f"{name}: FFmpeg has no decoder for this video's codec")
+    if stream.codec_context.name in _TEXT_CODECS:
+        raise InputError(f"{name}: this is text, not a video")
+    _check_size(stream.codec_context, name)
+    return stream
 
 
-class _Converter:
+def frame_rate(stream: av.VideoStream) -> float:
+    return float(stream.guessed_rate or stream.average_rate or 25)
+
+
+def _check_size(frame: Any, name: object) -> None:
+    if max(frame.width, frame.height) > MAX_SIDE:
+        raise InputError(f"{name}: the picture is {frame.width} x {frame.height}; the limit is {MAX_SIDE} on each side")
+
+
+class Converter:
     """Turns frames into pictures that all have the size and orientation of the first."""
 
-    def __init__(self, first: av.VideoFrame, pixel_aspect: float) -> None:
+    def __init__(self, first: av.VideoFrame, stream: av.VideoStream, name: object) -> None:
+        self._name, pixel_aspect = name, float(stream.sample_aspect_ratio or 1)
         self._reformatter = VideoReformatter()
-        self._coded = first.width, first.height
-        self._halvings = max(0, math.ceil(math.log2(max(self._coded) / WORKING_SIDE)))
+        self.coded = first.width, first.height
         turn = np.eye(2)
         if (display := first.side_data.get(SideData.DISPLAYMATRIX)) is not None:
             matrix = np.frombuffer(bytes(display), np.int32).reshape(3, 3)[:2, :2].T.astype(float)
@@ -95,23 +98,22 @@ class _Converter:
             turn = np.where(matrix < 0, -straight, straight)
         shown = np.array([max(1, round(first.width * pixel_aspect)), first.height])
         to_upright = np.eye(3)
-        to_upright[:2, :2] = turn * shown / self._coded * 2**self._halvings
+        to_upright[:2, :2] = turn * shown / self.coded
         to_upright[:2, 2] = -np.minimum(turn, 0) @ shown
         width, height = (abs(turn) @ shown).astype(int).tolist()
         self._size, self._to_stored = (width, height), np.linalg.inv(to_upright)
 
     def __call__(self, time: float, frame: av.VideoFrame) -> Picture:
+        _check_size(frame, self._name)
         full_range = frame.color_range == ColorRange.JPEG
-        if frame.format.name != "yuv420p" or full_range or (frame.width, frame.height) != self._coded:
+        if frame.format.name != "yuv420p" or full_range or (frame.width, frame.height) != self.coded:
             # One matrix on both sides leaves YUV colours as they are. FFmpeg cannot convert from all that it decodes.
             matrix = Colorspace.ITU601
             frame = self._reformatter.reformat(
-                frame, *self._coded, "yuv420p", matrix, matrix, None, frame.color_range, ColorRange.MPEG
+                frame, *self.coded, "yuv420p", matrix, matrix, None, frame.color_range, ColorRange.MPEG
             )
         planes = [_pixels(plane) for plane in frame.planes]
-        for _ in range(self._halvings):
-            planes = [halved(plane) for plane in planes]
-        return Picture(time, planes, self._size, self._to_stored)
+        return Picture(time, planes, self._size, self._to_stored).lightened()
 
 
 def _pixels(plane: Any) -> np.ndarray:

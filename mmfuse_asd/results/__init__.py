@@ -1,6 +1,7 @@
 """Who spoke when, and the files that say so."""
 
-from mmfuse_asd.results.result import FORMATS, Progress, Result
+from mmfuse_asd.results.result import Progress, Result
 from mmfuse_asd.results.track import Track
+from mmfuse_asd.results.writers import FORMATS
 
 __all__ = ["FORMATS", "Progress", "Result", "Track"]

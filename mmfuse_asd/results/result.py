@@ -1,23 +1,21 @@
-"""Who spoke when, and the files that say so."""
+"""Who spoke when in one video."""
 
-import csv
 import json
 import os
-import re
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from importlib import import_module
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote
 
 import numpy as np
 
 from mmfuse_asd.errors import InputError
-from mmfuse_asd.files import atomic, spreadsheet_safe
+from mmfuse_asd.files import atomic
 from mmfuse_asd.results.track import Track, join_turns
+from mmfuse_asd.results.writers import FORMATS
 
 FORMAT = 1
-FORMATS = ("json", "csv", "rttm", "mp4", "png")
 # The summary joins turns across shorter pauses, and lists only so many turns and tracks.
 SUMMARY_PAUSE, SUMMARY_TURNS, SUMMARY_TRACKS = 0.5, 5, 10
 
@@ -78,9 +76,10 @@ class Result:
 
     def to_dict(self) -> dict[str, Any]:
         """Return the contents of the JSON file."""
-        return self._header() | {"tracks": [track.to_dict() for track in self.tracks]}
+        return self.header() | {"tracks": [track.to_dict() for track in self.tracks]}
 
-    def _header(self) -> dict[str, Any]:
+    def header(self) -> dict[str, Any]:
+        """Return the same without the tracks."""
         names = ("video", "video_id", "duration", "notes", "given_tracks")
         return {"format": FORMAT} | {name: getattr(self, name) for name in names}
 
@@ -96,14 +95,7 @@ class Result:
         if self.source and self.source.exists() and path.exists() and path.samefile(self.source):
             raise InputError(f"{path} is the video itself; choose another name")
         with atomic(path) as partial:
-            writers = {
-                "json": self._write_json,
-                "csv": self._write_csv,
-                "rttm": self._write_rttm,
-                "mp4": lambda path: self._write_mp4(path, progress),
-                "png": self._write_png,
-            }
-            writers[kind](partial)
+            import_module(f"mmfuse_asd.results.writers.{kind}").write(self, partial, progress or (lambda *_: None))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, video: str | os.PathLike[str] | None = None) -> "Result":
@@ -123,48 +115,8 @@ class Result:
             raise InputError(f"{path} is not a result of detect: {cause}") from error
         raise InputError(f"{path} has format {number}, and this release reads format {FORMAT}; upgrade mmfuse")
 
-    def _write_json(self, path: Path) -> None:
-        with path.open("w", encoding="ascii") as file:
-            # One track at a time, because Python's lists of floats take ten times the memory of the arrays.
-            file.write(json.dumps(self._header())[:-1] + ', "tracks": [')
-            for index, track in enumerate(self.tracks):
-                file.write(",\n" if index else "\n")
-                file.write(json.dumps(track.to_dict(), allow_nan=False))
-            file.write("]}\n")
-
-    def _write_csv(self, path: Path) -> None:
-        with path.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file:
-            writer = csv.writer(file)
-            for track in self.tracks:
-                # The official metric tells rows apart by time and entity_id alone, so an id includes its video's.
-                video_id, entity_id = map(
-                    spreadsheet_safe, (self.video_id, track.id if self.given_tracks else f"{self.video_id}:{track.id}")
-                )
-                for time, box, score in zip(track.times, track.boxes, track.speaking, strict=True):
-                    writer.writerow([video_id, float(time), *box.tolist(), "SPEAKING_AUDIBLE", entity_id, float(score)])
-
-    def _write_rttm(self, path: Path) -> None:
-        recording = re.sub(r'[\s"]', "_", self.video_id)
-        lines = []
-        for start, end, name in sorted((*turn, track.id) for track in self.tracks for turn in track.turns):
-            speaker = re.sub(r'[\s"%]', lambda match: quote(match[0]), name)
-            lines.append(f"SPEAKER {recording} 1 {start:.3f} {end - start:.3f} <NA> <NA> {speaker} <NA> <NA>\n")
-        path.write_text("".join(lines), encoding="utf-8", errors="backslashreplace")
-
-    def _write_mp4(self, path: Path, progress: Progress | None) -> None:
-        from mmfuse_asd.results.writers.mp4 import write_overlay
-
-        write_overlay(self.tracks, self._video_file(), path, lambda time: progress and progress(time, self.duration))
-
-    def _write_png(self, path: Path) -> None:
-        from mmfuse_asd.results.writers.png import MAX_ROWS, write_timeline
-
-        tracks, title = self.longest_speakers(MAX_ROWS), self.video.encode(errors="replace").decode()
-        if len(tracks) < len(self.tracks):
-            title += f" (the {len(tracks)} of {len(self.tracks)} tracks that speak longest)"
-        write_timeline(tracks, title, self.duration, self._video_file(), path)
-
-    def _video_file(self) -> Path:
+    def video_file(self) -> Path:
+        """Return where the video is, for a format that shows its pictures."""
         if self.source is None or not self.source.is_file():
             raise InputError(f"{self.source or self.video} is needed for pictures; pass video= to Result.load")
         return self.source

@@ -1,17 +1,15 @@
-"""Scoring clips of any length in overlapping windows."""
+"""Scoring tracks of any length in overlapping windows."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+import math
+from collections import deque
+from collections.abc import Sequence
 
 import numpy as np
-import torch
 
 from mmfuse_asd.clips import Clip
-from mmfuse_asd.model import ROAMASD, collate, to_device
+from mmfuse_asd.model import ROAMASD
 from mmfuse_asd.preprocessing import Preprocessing
-
-# Frames in one batch. Pixel encoders hold about a megabyte of activations for each.
-BATCH_FRAMES = {"landmarks": 4000, "pixels": 600}
+from mmfuse_asd.scoring.batches import predict_windows
 
 
 def score_clips(model: ROAMASD, clips: Sequence[Clip]) -> list[np.ndarray]:
@@ -20,123 +18,109 @@ def score_clips(model: ROAMASD, clips: Sequence[Clip]) -> list[np.ndarray]:
     Windows lie on one grid in time. Clips that have the same audio in a window share one encoding of it.
     """
     rule = model.config.preprocessing
-    places = [(index, window) for index, clip in enumerate(clips) for window in rule.windows(clip.times)]
-    places.sort(key=lambda place: place[1].cell)
-    windows = [cut_to_cell(clips[index].frames(window.frames), window.cell, rule) for index, window in places]
-    scores: list[dict[int, np.ndarray]] = [{} for _ in clips]
-    for (index, window), probabilities in zip(places, _predict(model, windows), strict=True):
-        scores[index][window.cell] = probabilities
-    return [_blend(clip.times, found, rule) for clip, found in zip(clips, scores, strict=True)]
+    tracks = [Windows(rule) for _ in clips]
+    cut = []
+    for track, clip in zip(tracks, clips, strict=True):
+        track.add(clip)
+        track.ended = True
+        while (cell := track.next_cell) is not None:
+            if window := track.cut(cell):
+                cut.append((track, cell, cut_to_cell(window, cell, rule)))
+    score_windows(model, sorted(cut, key=lambda item: item[1]))
+    return [track.blend()[1] for track in tracks]
 
 
-@dataclass
-class _Track:
-    times: list[np.ndarray] = field(default_factory=list)
-    #: The frames that a cell still to be scored may need.
-    waiting: list[Clip] = field(default_factory=list)
-    scores: dict[int, np.ndarray] = field(default_factory=dict)
-    ended: bool = False
+class Windows:
+    """Cuts one track into the grid's windows as its frames arrive, and blends their scores.
 
-
-class StreamScorer:
-    """Gives the scores of :func:`score_clips` to tracks that arrive in pieces, and holds one window of each.
-
-    Args:
-        model: In eval mode.
-        attach_audio: Returns a clip with the sound between two times. The times never go back.
+    Attributes:
+        ended: Set it when no more frames will come.
     """
 
-    def __init__(self, model: ROAMASD, attach_audio: Callable[[Clip, float, float], Clip]) -> None:
-        self._model, self._rule, self._attach_audio = model, model.config.preprocessing, attach_audio
-        self._open: dict[str, _Track] = {}
-        self._cell = 0
-        #: For each finished track, the times of the model's frames and their scores.
-        self.finished: dict[str, tuple[np.ndarray, np.ndarray]] = {}
+    def __init__(self, rule: Preprocessing) -> None:
+        self.ended = False
+        self._rule = rule
+        self._first = self._last = math.nan
+        self._cut_up_to: int | None = None
+        # The frames that a window still to be cut may need, and the windows whose scores are not yet blended.
+        self._waiting: list[Clip] = []
+        self._scored: deque[tuple[int, np.ndarray, np.ndarray]] = deque()
+        self._times, self._scores = np.empty(0), np.empty(0)
 
-    def add(self, name: str, piece: Clip) -> None:
-        if len(piece):
-            track = self._open.setdefault(name, _Track())
-            track.times.append(piece.times)
-            track.waiting.append(piece)
+    def add(self, piece: Clip) -> None:
+        if not len(piece):
+            return
+        if math.isnan(self._first):
+            self._first = piece.times[0]
+        self._last = piece.times[-1]
+        self._waiting.append(piece)
+        self._times = np.append(self._times, piece.times)
+        self._scores = np.append(self._scores, np.zeros(len(piece)))
 
-    def end(self, name: str) -> None:
-        self._open[name].ended = True
+    @property
+    def next_cell(self) -> int | None:
+        """The first cell that is still to be cut and may hold a frame, or None if no frame waits."""
+        if not self._waiting:
+            return None
+        time = self._waiting[0].times[0]
+        earliest = self._rule.cells(time - self._rule.window, time)[0]
+        return earliest if self._cut_up_to is None else max(earliest, self._cut_up_to + 1)
 
-    def advance(self, until: float) -> None:
-        """Score the cells that end by this time, up to which every frame has been added."""
-        while waiting := {name: track for name, track in self._open.items() if track.waiting}:
-            first = min(track.waiting[0].times[0] for track in waiting.values())
-            self._cell = max(self._cell, self._rule.cells(first - self._rule.window, first)[0])
-            if self._rule.cell_span(self._cell)[1] > until:
-                break
-            self._score_cell(waiting)
-            self._cell += 1
-        for name in [name for name, track in self._open.items() if track.ended and not track.waiting]:
-            track = self._open.pop(name)
-            times = np.concatenate(track.times)
-            self.finished[name] = times, _blend(times, track.scores, self._rule)
+    def cut(self, cell: int) -> Clip | None:
+        """Return the frames of a cell, all of which have been added, or None if the track has no window there."""
+        if self.next_cell is None or cell < self.next_cell:
+            return None
+        clip = Clip.join(self._waiting) if len(self._waiting) > 1 else self._waiting[0]
+        rest = clip.frames(slice(self._rule.frames_in(cell + 1, clip.times).start, None))
+        self._waiting, self._cut_up_to = [rest] if len(rest) else [], cell
+        window, cells = clip.frames(self._rule.frames_in(cell, clip.times)), self._rule.cells(self._first, self._last)
+        # A track that goes on may need a cell that its frames so far do not.
+        needed = cell in cells if self.ended else cell >= cells[0]
+        return window if needed and len(window) else None
 
-    def _score_cell(self, tracks: Mapping[str, _Track]) -> None:
-        cell, rule = self._cell, self._rule
-        sound = self._attach_audio(Clip(times=np.empty(0)), *rule.cell_span(cell))
-        windows = {}
-        for name, track in tracks.items():
-            clip = Clip.join(track.waiting)
-            rest = clip.frames(clip.times >= rule.cell_span(cell + 1)[0])
-            track.waiting = [rest] if len(rest) else []
-            cells = rule.cells(track.times[0][0], track.times[-1][-1])
-            frames = rule.frames_in(cell, clip.times)
-            if frames.start < frames.stop and (cell in cells if track.ended else cell >= cells[0]):
-                heard = replace(
-                    clip.frames(frames), audio=sound.audio, audio_seen=sound.audio_seen, audio_start=sound.audio_start
-                )
-                windows[name] = cut_to_cell(heard, cell, rule)
-        for name, probabilities in zip(windows, _predict(self._model, list(windows.values())), strict=True):
-            tracks[name].scores[cell] = probabilities
+    def scored(self, cell: int, times: np.ndarray, probabilities: np.ndarray) -> None:
+        self._scored.append((cell, times, probabilities))
+
+    @property
+    def done(self) -> bool:
+        """Whether :meth:`blend` has given every frame's score."""
+        return self.ended and not self._waiting and not self._scored
+
+    def blend(self) -> tuple[np.ndarray, np.ndarray]:
+        """Return the times and scores of the frames that no later window can change."""
+        while self._scored:
+            cell, times, probabilities = self._scored[0]
+            cells = self._rule.cells(self._first, self._last)
+            if not self.ended and cell >= cells[-1]:
+                break  # Whether it fades out depends on whether the track goes on.
+            if cell in cells:
+                weights = self._rule.weights(cell, times, cells)
+                self._scores[np.searchsorted(self._times, times)] += weights * probabilities
+            self._scored.popleft()
+        unsettled = [times[0] for _, times, _ in self._scored] + [clip.times[0] for clip in self._waiting[:1]]
+        count = np.searchsorted(self._times, min(unsettled, default=math.inf))
+        return self._times[:count], self._scores[:count].clip(0, 1)
+
+    def forget(self, before: float) -> None:
+        """Drop blended scores that are not needed to interpolate from this time on."""
+        count = max(0, int(np.searchsorted(self._times, before)) - 1)
+        self._times, self._scores = self._times[count:], self._scores[count:]
+
+
+def score_windows(model: ROAMASD, cut: Sequence[tuple[Windows, int, Clip]]) -> None:
+    """Run the model on windows with their audio, and hand each track its scores."""
+    results = predict_windows(model, [window for _, _, window in cut])
+    for (track, cell, window), probabilities in zip(cut, results, strict=True):
+        track.scored(cell, window.times, probabilities)
 
 
 def cut_to_cell(clip: Clip, cell: int, rule: Preprocessing) -> Clip:
     """Return the frames of one window with the audio that the model hears for them."""
-    start, end = rule.cell_span(cell)
+    return cut_to_span(clip, *rule.cell_span(cell), rule)
+
+
+def cut_to_span(clip: Clip, start: float, end: float, rule: Preprocessing) -> Clip:
+    """As :func:`cut_to_cell`, for a window anywhere in time."""
     if rule.audio_span == "track":
         start, end = clip.span[0], min(end, clip.span[1])
     return clip.with_audio_between(start, end)
-
-
-def _blend(times: np.ndarray, scores: Mapping[int, np.ndarray], rule: Preprocessing) -> np.ndarray:
-    blended = np.zeros(len(times))
-    for cell, frames, weights in rule.windows(times):
-        blended[frames] += weights * scores[cell]
-    return blended.clip(0, 1)
-
-
-@torch.inference_mode()
-def _predict(model: ROAMASD, windows: Sequence[Clip]) -> list[np.ndarray]:
-    limit = BATCH_FRAMES["pixels" if model.config.preprocessing.needs_crops else "landmarks"]
-    results = []
-    for group in _batches(windows, limit, keep_together=Clip.has_audio_of):
-        # The audio of a group is encoded once, however many batches its faces fill.
-        unseen = [replace(clip, face=None, mouth=None, landmarks=None) for clip in group]
-        sound = to_device(collate(unseen, model.config, share_audio=True), model.device)
-        audio = model.encode_audio(sound.get("waveform"), sound.get("audio_start", 0.0), sound.get("audio_mask"))
-        done = 0
-        for clips in _batches(group, limit, keep_together=lambda *_: False):
-            video = collate([replace(clip, audio=None) for clip in clips], model.config)
-            index = sound["audio_index"][done : done + len(clips)] if audio else None
-            rows = model.predict(**video, encoded=audio, audio_index=index).cpu().numpy()
-            results += [row[: len(clip)] for row, clip in zip(rows, clips, strict=True)]
-            done += len(clips)
-    return results
-
-
-def _batches(clips: Sequence[Clip], limit: int, keep_together: Callable[[Clip, Clip], bool]) -> Iterator[list[Clip]]:
-    """Yield runs of clips with at most ``limit`` frames once padded, as far as ``keep_together`` allows."""
-    batch: list[Clip] = []
-    for clip in clips:
-        full = (len(batch) + 1) * max(map(len, [clip, *batch])) > limit or len(batch) >= 16
-        if batch and full and not keep_together(batch[-1], clip):
-            yield batch
-            batch = []
-        batch.append(clip)
-    if batch:
-        yield batch

@@ -1,4 +1,4 @@
-"""From a file to frames, audio, shots, face tracks, landmarks and crops. Nothing here imports torch."""
+"""From pictures to shots, face tracks, landmarks and crops. Nothing here imports torch."""
 
 from mmfuse_asd.media.audio import read_audio
 from mmfuse_asd.video.networks import find_faces

@@ -2,6 +2,7 @@
 
 import math
 import os
+import threading
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -25,6 +26,7 @@ TILE_OVERLAP = 0.055
 # FaceMesh fails on faces of fewer pixels, and the detector imagines them.
 MIN_HEIGHT = 14
 _ANCHORS = (np.stack(np.meshgrid(np.arange(48), np.arange(48)), -1).reshape(-1, 2) + 0.5) * 4
+_loading = threading.Lock()
 
 
 class Face(NamedTuple):
@@ -73,9 +75,14 @@ class _Network:
         return results
 
 
-@cache
 def networks() -> tuple[_Network, _Network]:
     """Return the detector and FaceMesh, loaded once per process."""
+    with _loading:  # Two threads that swapped stderr at once could leave it closed off.
+        return _load()
+
+
+@cache
+def _load() -> tuple[_Network, _Network]:
     # LiteRT announces its back end once on the process's stderr, and has no setting against that.
     contents = model_bytes(DETECTOR), model_bytes(MESH)
     stderr = os.dup(2)

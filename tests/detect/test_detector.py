@@ -1,18 +1,21 @@
 import tracemalloc
 from dataclasses import replace
+from itertools import pairwise
 
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from media import noise, repeat_video, scene, write_video
+from media import RATE, noise, repeat_video, scene, write_video
 from tiny import random_clip, tiny_model
 
 from mmfuse_asd import InputError, SpeakerDetector
+from mmfuse_asd.media.sound import Sound
 from mmfuse_asd.model import collate
-from mmfuse_asd.scoring import score_clips, windows
-from mmfuse_asd.scoring.windows import StreamScorer
-from mmfuse_asd.video import read_tracks
+from mmfuse_asd.scoring import batches, score_clips
+from mmfuse_asd.scoring.grid import GridScorer
+from mmfuse_asd.video import FaceTrack, read_tracks
+from mmfuse_asd.video.cropping import Stretch
 
 LIGHT = {"face": None, "mouth": "landmarks", "frame_rate": 25}
 SHORT = {"window": 2.0, "overlap": 0.5}
@@ -40,29 +43,33 @@ def test_detection_scores_as_evaluation_does(video, settings):
         np.testing.assert_allclose(found.speaking, np.interp(track.times, track.clip.times, scores), atol=1e-5)
 
 
-@given(
-    start=st.floats(0, 9),
-    frames=st.integers(1, 150),
-    hole=st.sampled_from([0, 0.7, 1.5, 40]),
-    piece=st.integers(1, 60),
-    overlap=st.sampled_from([0, 0.5, 1.0]),
-)
-def test_scores_do_not_depend_on_how_a_track_arrives(start, frames, hole, piece, overlap):
-    model = tiny_model(**LIGHT, window=2.0, overlap=overlap)
-    clip = random_clip(frames, start=round(start, 2))
-    clip.times[frames // 2 :] += hole
+SOUND = noise(60)
+SPANS = st.tuples(st.integers(0, 200), st.integers(1, 150), st.sampled_from([0, 17, 38, 1000]))
 
-    def attach_audio(empty, low, high):
-        return clip.frames(slice(0)).with_audio_between(low, high)
 
-    scorer = StreamScorer(model, attach_audio)
-    for first in range(0, frames, piece):
-        part = replace(clip.frames(slice(first, first + piece)), audio=None)
-        scorer.add("x", part)
-        scorer.advance(part.times[-1])
-    scorer.end("x")
-    scorer.advance(np.inf)
-    np.testing.assert_allclose(scorer.finished["x"][1], score_clips(model, [clip])[0], atol=1e-5)
+@given(spans=st.lists(SPANS, min_size=1, max_size=3), step=st.integers(1, 60), overlap=st.sampled_from([0, 0.5, 1.0]))
+def test_scores_do_not_depend_on_how_tracks_arrive(spans, step, overlap):
+    model, sound = tiny_model(**LIGHT, window=2.0, overlap=overlap), SOUND
+    clips = {}
+    for name, (first, frames, hole) in enumerate(spans):
+        ticks = first + np.arange(frames) + hole * (np.arange(frames) >= frames // 2)
+        clips[str(name)] = replace(random_clip(frames, seed=name), times=ticks / 25, audio=None)
+    scorer, scenes = GridScorer(model), []
+    for tick in range(0, 1400, step):
+        start, until = tick / 25, (tick + step - 1) / 25
+        pieces = {name: clip.frames((clip.times >= start) & (clip.times <= until)) for name, clip in clips.items()}
+        tracks = [FaceTrack(name, p.times, np.zeros((len(p), 4)), p) for name, p in pieces.items() if len(p)]
+        ended = [track.id for track in tracks if track.times[-1] == clips[track.id].times[-1]]
+        heard = [Sound(tick * RATE // 25, sound[tick * RATE // 25 : (tick + step) * RATE // 25])]
+        scenes += scorer.push(Stretch(until, tracks, ended, until, heard, {}))
+    scenes += scorer.flush()
+
+    for earlier, later in pairwise(scenes):
+        assert all(earlier.until < track.times[0] <= track.times[-1] <= later.until for track in later.tracks)
+    whole = score_clips(model, [replace(clip, audio=sound, audio_start=0.0) for clip in clips.values()])
+    for name, expected in zip(clips, whole, strict=True):
+        parts = [track.speaking for later in scenes for track in later.tracks if track.id == name]
+        np.testing.assert_allclose(np.concatenate(parts), expected, atol=1e-5)
 
 
 def test_windows_leave_no_seam():
@@ -78,7 +85,7 @@ def test_windows_leave_no_seam():
 
 
 def test_audio_is_encoded_once_for_all_faces_even_across_batches(video, monkeypatch):
-    monkeypatch.setitem(windows.BATCH_FRAMES, "landmarks", 10)
+    monkeypatch.setitem(batches.BATCH_FRAMES, "landmarks", 10)
     model, rows = tiny_model(**LIGHT, **SHORT), []
     model.encoders["audio"].register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
     assert len(SpeakerDetector(model)(video).tracks) == 2
@@ -87,7 +94,7 @@ def test_audio_is_encoded_once_for_all_faces_even_across_batches(video, monkeypa
 
 @pytest.mark.parametrize("level", [0, 0.1])
 def test_silence_keeps_to_the_batch_limit_as_any_sound_does(level, monkeypatch):
-    monkeypatch.setitem(windows.BATCH_FRAMES, "landmarks", 150)
+    monkeypatch.setitem(batches.BATCH_FRAMES, "landmarks", 150)
     model, clip, rows = tiny_model(**LIGHT, **SHORT), random_clip(500), []
     model.encoders["audio"].register_forward_hook(lambda _, inputs, output: rows.append(len(output)))
     score_clips(model, [replace(clip, audio=level * clip.audio)])

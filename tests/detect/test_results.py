@@ -10,6 +10,9 @@ from pyannote.database.util import load_rttm
 
 from mmfuse_asd import InputError, Result, Track
 from mmfuse_asd.data.ava import read_ava
+from mmfuse_asd.media.audio import Audio
+from mmfuse_asd.media.sound import SoundBuffer
+from mmfuse_asd.media.video import Video
 from mmfuse_asd.video import read_audio
 
 FORMAT_1 = """{"format": 1, "video": "talk.mp4", "duration": 3.0, "notes": ["no audio from 1.2 s on"],
@@ -119,6 +122,52 @@ def test_mp4_keeps_uneven_timestamps_and_needs_no_sound_or_even_size(tmp_path):
     with av.open(tmp_path / "a.mp4") as container:
         assert not container.streams.audio
         np.testing.assert_allclose([frame.time for frame in container.decode(video=0)], times, atol=1e-4)
+
+
+def sound_packets(path):
+    with av.open(path) as container:
+        return [bytes(packet) for packet in container.demux(audio=0) if packet.size]
+
+
+@pytest.mark.parametrize("name", ["a.mov", "a.mkv"])
+def test_mp4_copies_sound_that_it_can_hold(tmp_path, name):
+    stereo = np.stack([noise(1, 44_100), noise(1, 44_100, seed=1)])
+    source = write_video(tmp_path / name, [scene()] * 25, sound=stereo, rate=44_100, audio_codec="aac")
+    Result(name, 1.0, [], [], source=source).save(tmp_path / "out.mp4")
+    assert sound_packets(tmp_path / "out.mp4") == sound_packets(source)
+    np.testing.assert_allclose(read_audio(tmp_path / "out.mp4")[:RATE], read_audio(source)[:RATE], atol=1e-4)
+
+
+def test_mp4_keeps_the_channels_of_sound_that_it_must_encode(tmp_path):
+    stereo = np.stack([noise(1, 48_000), noise(1, 48_000, seed=1)])
+    source = write_video(tmp_path / "a.mkv", [scene()] * 25, sound=stereo, rate=48_000)
+    Result("a.mkv", 1.0, [], [], source=source).save(tmp_path / "a.mp4")
+    with av.open(tmp_path / "a.mp4") as container:
+        channels = np.hstack([frame.to_ndarray() for frame in container.decode(audio=0)])
+    assert min(np.corrcoef(ours[:48_000], own)[0, 1] for ours, own in zip(channels, stereo, strict=True)) > 0.95
+
+
+@pytest.mark.parametrize("codec", ["pcm_f32le", "aac"])
+@pytest.mark.parametrize("gap", [5, 36_000])
+def test_mp4_spends_nothing_on_a_gap_in_the_timestamps(tmp_path, codec, gap):
+    times = np.concatenate([np.arange(25) / 25, gap + np.arange(25) / 25])
+    sound = [(0, noise(1)), (gap, noise(1))]
+    source = write_video(tmp_path / "a.mkv", [scene()] * 50, times=times, sound=sound, audio_codec=codec)
+    Result("a.mkv", gap + 1.0, [], [], source=source).save(tmp_path / "a.mp4")
+    assert len(sound_packets(tmp_path / "a.mp4")) < 110
+    ends = []
+    for path in (source, tmp_path / "a.mp4"):
+        last = list(Video(path).pictures())[-1].time
+        ends.append((last, SoundBuffer(Audio(path).sound()).read(last - 0.7, last - 0.2)[0]))
+    assert ends[1][0] == pytest.approx(ends[0][0], abs=0.002)
+    assert np.correlate(ends[0][1], ends[1][1][20:-20]).max() > 0.9 * ends[0][1] @ ends[0][1]
+
+
+def test_a_gap_that_no_mp4_can_hold_is_an_error(tmp_path):
+    source = write_video(tmp_path / "a.mkv", [scene()] * 3, times=[0, 0.04, 360_000])
+    with pytest.raises(InputError, match="gap of 100 hours"):
+        Result("a.mkv", 360_000.04, [], [], source=source).save(tmp_path / "a.mp4")
+    assert not (tmp_path / "a.mp4").exists()
 
 
 def test_png_shows_each_face_and_its_speech(tmp_path, result):

@@ -10,6 +10,7 @@ from media import RATE, drifting, noise, scene, write_video
 
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.media.audio import Audio
+from mmfuse_asd.media.sound import SoundBuffer
 from mmfuse_asd.media.video import Video
 from mmfuse_asd.preprocessing import Preprocessing
 from mmfuse_asd.video import FaceReader, read_audio
@@ -138,7 +139,7 @@ def test_any_rate_and_layout_gives_the_same_sound_in_step(tmp_path, rate, gains,
 def test_sound_that_the_file_lacks_is_missing_and_noted(tmp_path):
     piece = noise(1)
     path = write_video(tmp_path / "a.mkv", [PICTURE] * 100, sound=[(0.5, piece), (2.0, piece)])
-    samples, seen = Audio(path).read(0, 4)
+    samples, seen = SoundBuffer(Audio(path).sound()).read(0, 4)
     assert np.flatnonzero(np.diff(seen)).tolist() == [7999, 23999, 31999]
     np.testing.assert_array_equal(samples[seen], np.tile(piece, 2))
     assert notes(path) == ["no audio from 0.0 to 0.5 s", "no audio from 1.5 to 2.0 s", "no audio from 3.0 s on"]

@@ -6,9 +6,12 @@ import pytest
 from media import RATE, drifting, noise, scene, write_video
 
 from mmfuse_asd.errors import InputError
+from mmfuse_asd.media.picture import Moment, Picture
+from mmfuse_asd.pipeline import Pipeline
 from mmfuse_asd.preprocessing import LANDMARK_POINTS, Preprocessing
 from mmfuse_asd.video import FaceReader, clip_from_images, find_faces, read_tracks
-from mmfuse_asd.video.tracks import mouth_view
+from mmfuse_asd.video.crops import mouth_view
+from mmfuse_asd.video.cuts import Cuts
 
 LANDMARKS = Preprocessing(inputs=("landmarks",), frame_rate=25)
 EVERYTHING = Preprocessing(inputs=("face", "mouth", "landmarks"))
@@ -116,6 +119,14 @@ def test_a_track_never_crosses_a_cut_and_loses_no_frame_to_it(tmp_path, fps, bef
     assert [len(track.times) for track in tracks] == [before, after]
 
 
+@pytest.mark.parametrize("look_ahead", [True, False])
+def test_steady_change_is_no_cut_but_a_leap_is(look_ahead):
+    levels = [0, 8, 28, 58, 98, 138, 178, 208, 218, 218, 218, 30, 30, 30]
+    pictures = (Picture.from_rgb(np.full((54, 96, 3), level, np.uint8), n / 25) for n, level in enumerate(levels))
+    moments = Pipeline([Cuts(look_ahead=look_ahead)]).run(Moment(picture) for picture in pictures)
+    assert [moment.picture.starts_shot for moment in moments] == [n in (0, 11) for n in range(14)]
+
+
 def test_faces_of_32_px_in_1080p_are_found_anywhere_from_their_first_frame(tmp_path):
     places = [(60, 50), (512, 540), (960, 290), (1400, 790), (1870, 1030)]
     empty = scene(size=(1920, 1080))
@@ -156,7 +167,7 @@ def test_late_boxes_are_reached_by_seeking_and_those_past_the_end_are_noted(tmp_
         "2 of the 4 boxes of track b lie outside the video",
         "the boxes of track c are over 1 s apart, so the frames between them were not used",
     ]
-    assert reader.audio.spans[0][0] > 30
+    assert reader.recording.audio.spans[0][0] > 30
 
 
 @pytest.mark.parametrize(
@@ -176,13 +187,15 @@ def test_still_images_give_the_clip_of_the_video(moving):
     np.testing.assert_allclose(find_faces(FACE[:239, :319]), track.boxes[:1], atol=0.015)
 
 
-def test_stopping_early_stops_the_threads(moving):
-    before = threading.active_count()
-    stretches = FaceReader(moving[0], LANDMARKS).stretches()
-    next(stretches)
-    assert threading.active_count() > before
-    stretches.close()
-    assert threading.active_count() == before
+def test_stopping_early_stops_the_threads(tmp_path):
+    crowd = scene((60, 120, 50), (160, 120, 50), (260, 120, 50))
+    path = write_video(tmp_path / "a.mkv", [crowd] * 10 + [NOBODY] * 200)
+    before = set(threading.enumerate())
+    tracks = read_tracks(path, Preprocessing(inputs=(), audio_span="track"))
+    next(tracks)
+    assert set(threading.enumerate()) > before
+    tracks.close()
+    assert set(threading.enumerate()) <= before
 
 
 @pytest.mark.parametrize(

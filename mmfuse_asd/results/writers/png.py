@@ -11,20 +11,25 @@ from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 
 from mmfuse_asd.media.picture import square_view
 from mmfuse_asd.media.video import Video
+from mmfuse_asd.results.result import Progress, Result
 from mmfuse_asd.results.track import HOLE, Track
 
 DPI, WIDTH, ROW, THUMBNAIL = 100, 1400, 60, 52  # pixels
 MAX_ROWS, MAX_LABEL = 500, 24
 
 
-def write_timeline(tracks: Sequence[Track], title: str, duration: float, source: Path, path: Path) -> None:
+def write(result: Result, path: Path, progress: Progress) -> None:
     """Draw a row for each track: grey where the face is seen, green where it speaks, and its probability."""
+    source, tracks = result.video_file(), result.longest_speakers(MAX_ROWS)
+    title = result.video.encode(errors="replace").decode()
+    if len(tracks) < len(result.tracks):
+        title += f" (the {len(tracks)} of {len(result.tracks)} tracks that speak longest)"
     labels = [track.id if len(track.id) <= MAX_LABEL else f"...{track.id[3 - MAX_LABEL :]}" for track in tracks]
     rows, left = max(1, len(tracks)), THUMBNAIL + 35 + 10 * max(map(len, labels), default=0)
     height = rows * ROW + 90
     figure = Figure((WIDTH / DPI, height / DPI), DPI)
     axes = figure.add_axes((left / WIDTH, 50 / height, 1 - (left + 20) / WIDTH, rows * ROW / height))
-    axes.set(xlim=(0, max(duration, 0.1)), ylim=(rows, 0), xlabel="seconds")
+    axes.set(xlim=(0, max(result.duration, 0.1)), ylim=(rows, 0), xlabel="seconds")
     axes.set_title(title if tracks else f"{title}: no faces", parse_math=False)
     axes.set_yticks(np.arange(len(tracks)) + 0.5, labels, parse_math=False)
     axes.tick_params(axis="y", length=0, pad=(THUMBNAIL + 16) * 72 / DPI)

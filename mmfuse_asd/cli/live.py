@@ -1,0 +1,59 @@
+"""``mmfuse-asd live``."""
+
+import json
+import os
+import sys
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated
+
+from typer import Argument, Option
+
+from mmfuse_asd.errors import InputError
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
+
+    from mmfuse_asd.session import LiveFrame
+
+
+def live(
+    source: Annotated[str, Argument(metavar="SOURCE", help="A local video file, or - for a container on stdin.")],
+    delay: Annotated[float, Option(metavar="SECONDS", min=0, help="How long an answer may wait for context.")] = 0.4,
+    model: Annotated[str, Option(metavar="M", help="small, a saved model's folder, or its Hub id.")] = "small",
+    device: Annotated[str | None, Option(help="Where the model runs.  [default: CUDA if there is one]")] = None,
+) -> None:
+    """Print each frame's faces, and whether they speak, as one line of JSON while the video comes in.
+
+    Cameras and network streams come through your own ffmpeg: ffmpeg -i ... -f nut - | mmfuse-asd live -
+    """
+    from mmfuse_asd.cli.running import load_detector
+    from mmfuse_asd.media.arrival import Chunk, arrivals
+
+    name = "stdin" if source == "-" else source
+    with _open(source, name) as container, load_detector(model, device).live(delay) as session:
+        for item in arrivals(container, name):
+            if isinstance(item, Chunk):
+                session.push_audio(item.samples, item.time, rate=item.rate)
+            else:
+                _print(session.push_picture(item))
+        _print(session.flush())
+
+
+def _open(source: str, name: str) -> "InputContainer":
+    from mmfuse_asd.media.container import open_media, open_pipe
+
+    if source != "-":
+        return open_media(Path(source))
+    if sys.stdin.isatty():
+        raise InputError("stdin is a terminal; pipe a video in, as with ffmpeg -i ... -f nut - | mmfuse-asd live -")
+    # Unbuffered, so that a read returns what has come and does not wait for more.
+    return open_pipe(os.fdopen(sys.stdin.fileno(), "rb", buffering=0, closefd=False), name)
+
+
+def _print(frames: "list[LiveFrame]") -> None:
+    for time, faces in frames:
+        listed = [
+            {"id": face.id, "box": [round(edge, 5) for edge in face.box], "speaking": round(face.speaking, 5)}
+            for face in faces
+        ]
+        print(json.dumps({"time": round(time, 6), "faces": listed}), flush=True)
