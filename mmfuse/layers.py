@@ -5,6 +5,7 @@ from einops import rearrange
 from torch import Tensor, nn
 
 from mmfuse.checks import can_read
+from mmfuse.onednn import Chain, Linear
 from mmfuse.sequence import Attention
 
 # Of the query vector and the type embeddings, at the start of training.
@@ -16,7 +17,7 @@ class StreamInput(nn.Module):
 
     def __init__(self, width: int, dim: int) -> None:
         super().__init__()
-        self.project = nn.Identity() if width == dim else nn.Linear(width, dim)
+        self.project = nn.Identity() if width == dim else Linear(width, dim)
         self.embedding = nn.Parameter(torch.randn(dim) * EMBEDDING_STD)
 
     def forward(self, features: Tensor) -> Tensor:
@@ -37,11 +38,11 @@ class FusionLayer(nn.Module):
         super().__init__()
         self.heads = heads
         self.attention_norm = nn.LayerNorm(dim)
-        self.to_q = nn.Linear(dim, dim)
-        self.to_kv = nn.Linear(dim, 2 * dim)
-        self.to_out = nn.Linear(dim, dim)
+        self.to_q = Linear(dim, dim)
+        self.to_kv = Linear(dim, 2 * dim)
+        self.to_out = Linear(dim, dim)
         self.ffn_norm = nn.LayerNorm(dim)
-        self.ffn = nn.Sequential(nn.Linear(dim, ffn_dim), GELU(), nn.Linear(ffn_dim, dim))
+        self.ffn = Chain(Linear(dim, ffn_dim), GELU(), Linear(ffn_dim, dim))
         self.dropout = nn.Dropout(dropout)
 
     def forward(

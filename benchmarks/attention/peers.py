@@ -10,7 +10,7 @@ from functools import cache, partial
 
 import torch
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.nn.functional import scaled_dot_product_attention
+from torch.nn.functional import gelu, linear, scaled_dot_product_attention
 
 from mmfuse import JointFusion
 from mmfuse.timing import rope_table, rotate
@@ -113,18 +113,33 @@ def peer_op(peer, fusion: JointFusion, batch: Batch):
     return _with_rope(peer, batch, fusion.slopes, table, batch.times.shape[1], dtype)(*batch.qkv)
 
 
+def _plain_layer(layer, tokens, attend, count: int):
+    """Update the last `count` tokens with a fusion layer's weights, as torch's own modules would."""
+
+    def last(x):
+        return x if count == x.shape[1] else x[:, -count:]
+
+    def project(module, x):
+        return linear(x, module.weight, module.bias)
+
+    normed = layer.attention_norm(tokens)
+    q = project(layer.to_q, last(normed)).unflatten(-1, (layer.heads, -1)).transpose(1, 2)
+    k, v = (x.transpose(1, 2) for x in project(layer.to_kv, normed).unflatten(-1, (2, layer.heads, -1)).unbind(2))
+    tokens = last(tokens) + project(layer.to_out, attend(q, k, v).transpose(1, 2).flatten(2))
+    return tokens + project(layer.ffn[2], gelu(project(layer.ffn[0], layer.ffn_norm(tokens))))
+
+
 def peer_module(peer, fusion: JointFusion, batch: Batch):
-    """The module's own layers and weights around the peer's attention, with only query rows in the last layer."""
+    """The module's weights in plain layers around the peer's attention, with only query rows in the last layer."""
     size, count = batch.query_times.shape
     parts = [
-        embed(stream.features)
-        for embed, stream in zip(fusion.inputs.values(), batch.streams.values(), strict=True)
+        embed(stream.features) for embed, stream in zip(fusion.inputs.values(), batch.streams.values(), strict=True)
     ]
     tokens = torch.cat([*parts, fusion.query.expand(size, count, -1)], 1)
     length, table = tokens.shape[1], _table(batch, fusion.frequencies, tokens.dtype)
     *earlier, last = fusion.layers
     attend = _with_rope(peer, batch, fusion.slopes, table, length, tokens.dtype)
     for layer in earlier:
-        tokens = layer(tokens, attend)
+        tokens = _plain_layer(layer, tokens, attend, length)
     attend = _with_rope(peer, batch, fusion.slopes, table, count, tokens.dtype)
-    return fusion.norm(last(tokens, attend, length - count))
+    return fusion.norm(_plain_layer(last, tokens, attend, count))

@@ -5,26 +5,20 @@ import math
 import torch
 from torch import Tensor
 
+from mmfuse import onednn
 from mmfuse.backends.blocks import Block
 
 _LOG2_E = math.log2(math.e)
-_AVX512 = torch.backends.mkldnn.is_available() and torch.backends.cpu.get_cpu_capability() == "AVX512"
-# Torch's own attention multiplies with MKL, which leaves AVX-512 unused on AMD processors. From Zen 5 on, which this
-# instruction marks, that halves its speed, and separate products through oneDNN win.
-PREFERS_ONEDNN = _AVX512 and bool(torch.cpu.get_capabilities().get("avx512_vp2intersect"))
 
 
 def has_flash(device: torch.device) -> bool:
-    """Whether torch's fused attention is the way to compute a block."""
-    return device.type == "cpu" and not PREFERS_ONEDNN
+    """Whether torch's fused attention is the way to compute a block. It multiplies with MKL."""
+    return device.type == "cpu" and not onednn.IS_FASTER
 
 
 def product(a: Tensor, b: Tensor) -> Tensor:
     """Return ``a @ b`` for ``[b, h, M, N]`` and ``[b, h, N, K]``."""
-    if _AVX512 and a.shape[:2] == (1, 1) and a.is_cpu and a.dtype == torch.float32 and torch.backends.mkldnn.enabled:
-        result: Tensor = torch.ops.mkldnn._linear_pointwise(a, b[0, 0].T, None, "none", [], "")
-        return result
-    return a @ b
+    return onednn.linear(a, b[0, 0].T) if a.shape[:2] == (1, 1) and onednn.takes(a) else a @ b
 
 
 def weights_of(block: Block, q: Tensor, k: Tensor, slopes: Tensor, lse: Tensor) -> Tensor:

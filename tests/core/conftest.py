@@ -3,8 +3,8 @@ from types import SimpleNamespace
 import pytest
 from oracle import BACKENDS
 
-from mmfuse import backends
-from mmfuse.backends import blocks, fused, products
+from mmfuse import backends, onednn
+from mmfuse.backends import blocks, fused
 
 
 @pytest.fixture(params=BACKENDS)
@@ -16,7 +16,7 @@ def backend(request, monkeypatch):
         return "chunked"
     if request.param not in ("blocks", "products"):
         return request.param
-    monkeypatch.setattr(products, "PREFERS_ONEDNN", request.param == "products")
+    monkeypatch.setattr(onednn, "IS_FASTER", request.param == "products")
     monkeypatch.setattr(blocks, "KEPT_SCORES", 0)
     monkeypatch.setattr(blocks, "BLOCK_SCORES", 4400)
     monkeypatch.setattr(blocks, "HEAD_SCORES", 1100)
