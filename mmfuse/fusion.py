@@ -1,6 +1,5 @@
 """Fuse any set of streams into one vector for each query."""
 
-import math
 from collections.abc import Callable, Mapping
 from collections.abc import Sequence as Listing
 from functools import partial
@@ -12,15 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from mmfuse import mismatch, settings
 from mmfuse.backends import Plan, check_backend
-from mmfuse.checks import (
-    HALF,
-    check_count,
-    check_fraction,
-    check_positive,
-    check_shape,
-    check_window,
-    exporting_onnx,
-)
+from mmfuse.checks import HALF, check_count, check_fraction, check_positive, exporting_onnx
 from mmfuse.clock import Rounding, align, clock_device
 from mmfuse.dates import Duration, as_length
 from mmfuse.dropout import ModalityDropout
@@ -131,7 +122,7 @@ class JointFusion(nn.Module):
         check_backend(backend)
         self.streams = {name: int(width) for name, width in streams.items()}
         self.time_unit, self.dim, self.heads, self.query_dim = float(unit), int(dim), int(heads), query_dim
-        self.window = _window(window, self._dated)
+        self.window = settings.read_window(window, self._dated)
         self.joint_queries, self.check_clocks = bool(joint_queries), bool(check_clocks)
         self.backend, self.checkpoint = backend, checkpoint
 
@@ -150,7 +141,7 @@ class JointFusion(nn.Module):
         with torch.device("cpu"):
             self.frequencies = None if rope_base is None else rope_frequencies(dim // heads, unit, rope_base)
             self._slopes = alibi_slopes(heads, unit, dtype=torch.float64)
-            given_slopes = None if slopes is None else _checked_slopes(slopes, heads, learn_slopes)
+            given_slopes = None if slopes is None else settings.read_slopes(slopes, heads, learn_slopes)
         if given_slopes is not None:
             self._slopes = given_slopes / (unit if self._dated else 1)
         self.log_slopes = None
@@ -278,11 +269,8 @@ class JointFusion(nn.Module):
     def _plan(self, rounding: Rounding, batch: int, masked: bool, rows: int, keys: int, with_time: bool) -> Plan:
         shape = (batch, self.heads, rows, keys, self.dim // self.heads)
         window = Window(*self.window, rounding) if self.window is not None and with_time else None
-        dtype, device, frequencies = (
-            compute_dtype(self.query),
-            self.query.device,
-            self.frequencies if with_time else None,
-        )
+        frequencies = self.frequencies if with_time else None
+        dtype, device = compute_dtype(self.query), self.query.device
         return Plan(self.backend, shape, dtype, device, self.slopes, frequencies, window, masked=masked)
 
     @classmethod
@@ -396,18 +384,3 @@ def _through_cache(cache: Cache, index: int, attend: Attention, q: Tensor, k: Te
 def _key(name: str) -> str:
     """A stream's name as a submodule's, which may hold no dot and shadow no method."""
     return "of_" + name.replace(".", "%2E")
-
-
-def _window(window: Any, dated: bool) -> tuple[float, float] | None:
-    if isinstance(window, tuple | list):
-        window = tuple(as_length("each side of the window", side, dated) for side in window)
-    check_window(window)
-    return None if window is None else (float(window[0]), float(window[1]))
-
-
-def _checked_slopes(slopes: Tensor | Listing[float], heads: int, learned: bool) -> Tensor:
-    values = torch.as_tensor(slopes, dtype=torch.float64, device="cpu").detach().clone()
-    check_shape(f"slopes for {heads} heads", values, (heads,))
-    if not ((values > (0 if learned else -math.inf)) & (values < math.inf)).all():
-        raise ValueError(f"slopes must be finite{', and above 0 to be learned' * learned}, got {values.tolist()}")
-    return values

@@ -1,4 +1,4 @@
-"""The settings of a :class:`mmfuse.JointFusion`, as one tensor in its state dict.
+"""The settings of a :class:`mmfuse.JointFusion`, as they are given and as one tensor in its state dict.
 
 The tensor holds the bytes of a JSON object, each as a float. So it passes through safetensors, casts to half
 precision and averages of weights unharmed.
@@ -6,12 +6,15 @@ precision and averages of weights unharmed.
 
 import json
 import math
+from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from mmfuse.checks import check_shape, check_window
+from mmfuse.dates import as_length
 from mmfuse.dropout import ModalityDropout
 from mmfuse.timing import alibi_slopes
 
@@ -75,3 +78,18 @@ def _close(first: Any, second: Any) -> bool:
     if first is None or second is None:
         return first is second
     return np.shape(first) == np.shape(second) and np.allclose(first, second, rtol=1e-6, atol=0)
+
+
+def read_window(window: Any, dated: bool) -> tuple[float, float] | None:
+    if isinstance(window, tuple | list):
+        window = tuple(as_length("each side of the window", side, dated) for side in window)
+    check_window(window)
+    return None if window is None else (float(window[0]), float(window[1]))
+
+
+def read_slopes(slopes: Tensor | Sequence[float], heads: int, learned: bool) -> Tensor:
+    values = torch.as_tensor(slopes, dtype=torch.float64, device="cpu").detach().clone()
+    check_shape(f"slopes for {heads} heads", values, (heads,))
+    if not ((values > (0 if learned else -math.inf)) & (values < math.inf)).all():
+        raise ValueError(f"slopes must be finite{', and above 0 to be learned' * learned}, got {values.tolist()}")
+    return values
