@@ -20,12 +20,10 @@ import torch
 import triton
 from triton.backends.compiler import GPUTarget
 
-from mmfuse import alibi_slopes, rope_frequencies
-from mmfuse.backends import Plan
 from mmfuse.backends import triton as backend
 from mmfuse.backends.triton import launch
 from mmfuse.clock import Rounding
-from mmfuse.timeline import Window
+from mmfuse.timeline import Timeline, Window
 
 SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 100: 227 * 1024, 120: 99 * 1024}
 # What each variant turns on. Between them they take both sides of every compile-time branch.
@@ -33,6 +31,8 @@ VARIANTS = {
     "op": {"rope", "order"},
     "layer": {"rope", "mask"},
     "everything": {"rope", "order", "mask", "cross", "window", "slopes"},
+    "packed": {"rope", "mask", "packed"},
+    "packed-everything": {"rope", "order", "mask", "cross", "window", "slopes", "packed", "shared heads", "lse"},
     "bare": set(),
 }
 
@@ -42,7 +42,8 @@ def compile_step(card: int, dtype: torch.dtype, dim: int, features: set[str], sh
     compiled, run = {}, triton.JITFunction.run
 
     def compile_only(kernel, *args, warmup, **kwargs):
-        name = {False: "dq", True: "dkdv"}.get(kwargs.get("KEYS"), f"{kernel.fn.__name__}{len(compiled)}")
+        name = kernel.fn.__name__
+        name += "'" * (name in compiled)  # each pass packs the keys
         compiled[name] = run(kernel, *args, warmup=True, **kwargs)
 
     driver = SimpleNamespace(
@@ -52,17 +53,21 @@ def compile_step(card: int, dtype: torch.dtype, dim: int, features: set[str], sh
     )
     triton.runtime.driver.set_active(driver)
     batch, heads, length = shape
-    q, k, v = (torch.zeros(batch, heads, length, dim, dtype=dtype) for _ in range(3))
-    frequencies = rope_frequencies(dim, 0.04) if "rope" in features else None
-    sizes, slopes = (batch, heads, length, length, dim), alibi_slopes(heads, 0.04)
-    plan = Plan("reference", sizes, dtype, q.device, slopes, frequencies, None, masked=True)
-    plan.sorts = "order" in features
-    queries, keys = (plan.timeline(torch.zeros(batch, length).double(), "mask" in features) for _ in range(2))
+    group, samples, offsets = 2 if "shared heads" in features else 1, None, None
+    if "packed" in features:
+        samples, offsets = torch.arange(batch).repeat_interleave(length)[None], torch.arange(batch + 1) * length
+        batch, length = 1, batch * length
+    q, k = (torch.zeros(batch, count, length, dim, dtype=dtype) for count in (heads * group, heads))
+    times = torch.zeros(batch, length, dtype=torch.float64)
+    order = times.long() if "order" in features else None
+    cos = torch.zeros(batch, length, dim // 2) if "rope" in features else None
+    queries, keys = (Timeline(times, order, cos, cos, "mask" in features, offsets, samples) for _ in range(2))
     window = Window(1.0, 0.0, Rounding(0.0, 0.0)) if "window" in features else None
     clocks = backend.clock_arguments(queries if "cross" in features else keys, keys, window)
-    inputs = (q, k, v, plan.slopes, *clocks, plan.scale)
+    inputs = (q, k, k, torch.ones(heads * group), *clocks, 0.125)
     with mock.patch.object(triton.JITFunction, "run", compile_only):
-        launch.backward("slopes" in features, q, None, *launch.forward(*inputs), *inputs)
+        out, lse = launch.forward(*inputs)
+        launch.backward("slopes" in features, out, lse if "lse" in features else None, out, lse, *inputs)
     return compiled
 
 
@@ -72,8 +77,9 @@ def resources(kernel) -> dict[str, int]:
         cubin.write_bytes(kernel.asm["cubin"])
         usage = subprocess.check_output([triton.knobs.nvidia.cuobjdump.path, "-res-usage", cubin], text=True)
     registers, stack = (int(re.search(rf"{field}:(\d+)", usage)[1]) for field in ("REG", "STACK"))
-    # Only the loops read tiles without a mask, and each such read should have become an asynchronous copy.
-    waits = len(re.findall(r"tt\.load %\S+ : tensor<\d+x\d+x", kernel.asm["ttgir"]))
+    # Within a loop, each read of a tile should have become an asynchronous copy.
+    loops = re.findall(r"^( +)%[^\n]*scf\.for (.*?)^\1}", kernel.asm["ttgir"], re.MULTILINE | re.DOTALL)
+    waits = sum(len(re.findall(r"tt\.load .* : tensor<\d+x\d+x", body)) for _, body in loops)
     return {"registers": registers, "spilled": stack, "shared": kernel.metadata.shared, "waits": waits}
 
 

@@ -113,14 +113,6 @@ class Plan:
 
     def attention(self, queries: Timeline, keys: Timeline) -> Attend:
         """Return attention as a function of q, k and v. Only Triton takes NaN in absent tokens."""
-        if self.backend == "triton" and queries.offsets is not None:
-            return groups.prepare(
-                queries,
-                keys,
-                self.window,
-                self.device,
-                lambda q, k, w: triton.prepare(q, k, self.slopes, w, self.scale),
-            )
         if self.backend == "triton":
             return triton.prepare(queries, keys, self.slopes, self.window, self.scale)
         if queries.offsets is None or torch.compiler.is_compiling():  # groups would fix the lengths of compiled code

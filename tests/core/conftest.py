@@ -1,3 +1,5 @@
+from dataclasses import replace
+from importlib.util import find_spec
 from types import SimpleNamespace
 
 import pytest
@@ -5,6 +7,28 @@ from oracle import BACKENDS
 
 from mmfuse import backends, onednn
 from mmfuse.backends import blocks, fused
+
+
+@pytest.fixture(scope="session", autouse=True)
+def quick_interpreter():
+    """Spare Triton's interpreter two chores that change no result and take most of its time."""
+    if find_spec("triton") is None:
+        yield
+        return
+    from triton.runtime import interpreter
+
+    first_call = interpreter.InterpretedFunction.__call__
+
+    def call(function, *args, **kwargs):  # it would patch the whole language again at each call within a kernel
+        known = function.fn in function.rewritten_fn
+        return function.rewrite()(*args, **kwargs) if known else first_call(function, *args, **kwargs)
+
+    # Checks for overflow are computed for each integer operation, and never read.
+    options = replace(interpreter.interpreter_builder.options, sanitize_overflow=False)
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(interpreter.InterpretedFunction, "__call__", call)
+        patch.setattr(interpreter.interpreter_builder, "options", options)
+        yield
 
 
 @pytest.fixture(params=BACKENDS)

@@ -30,15 +30,14 @@ def test_kernels_compile_once_fit_the_card_and_do_not_spill(setting):
     command = [sys.executable, "-m", "benchmarks.compile_kernels", *setting.split()]
     done = subprocess.run(command, cwd=Path(__file__).parents[2], env=environment, capture_output=True, text=True)
     assert done.returncode == 0, done.stdout + done.stderr
-    assert "dkdv" in done.stdout
+    assert "key_gradients" in done.stdout
 
 
 TILINGS = {*tiles._HOPPER.values(), *tiles._COMPACT.values()}
 
 
-def test_tilings_nest():
+def test_tiles_divide_the_padding():
     for tiling in TILINGS:
-        assert tiling.forward.rows % tiling.queries.rows == 0
         assert all(128 % size == 0 for kernel in tiling for size in (kernel.rows, kernel.columns))
 
 

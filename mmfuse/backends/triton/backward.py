@@ -1,186 +1,302 @@
-"""The backward kernel. It runs twice: with queries as rows for dq, then with keys as rows for dk and dv.
+"""The backward kernels: one with queries as rows for dq, and one with keys as rows for dk and dv.
 
-Each gradient is summed by one program in a fixed order, with no atomics, so it repeats bit for bit.
+Both read packed tokens alone. Each gradient is summed by one program in a fixed order, with no atomics, so it repeats
+bit for bit.
 """
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from mmfuse.backends.triton.forward import SCAN
-from mmfuse.backends.triton.scores import CAREFUL_COLUMNS, LOG2_E, columns_of, narrow, survey, tile_scores
-from mmfuse.backends.triton.tokens import (
+from mmfuse.backends.triton.buffers import Side
+from mmfuse.backends.triton.layout import (
+    DISTANCE,
+    LSE,
+    MINUS_DELTA,
+    NORM,
     SIZES,
-    load_rotated,
-    load_rows,
+    Packed,
+    Sizes,
+    find_packed,
+    find_sample,
+    head_major,
     locate,
-    packed_tile,
-    padded,
+    locate_again,
+    mark,
     places_of,
-    present_count,
-    rows_again,
-    store_rows,
-    store_unrotated,
     token_major,
+    token_tile,
 )
+from mmfuse.backends.triton.runs import Route, column_of, edge_route, far_route, narrow, near_route, skip_margin, survey
+from mmfuse.backends.triton.scores import LOG2_E, Scoring, careful_scores, far_scores, split_scale
+from mmfuse.backends.triton.tokens import store_rows, store_unrotated
+
+
+class Queries(NamedTuple):
+    """A tile of queries, as rows."""
+
+    q: tl.tensor
+    grad: tl.tensor  # of the output
+    lse: tl.tensor
+    minus_delta: tl.tensor
+
+
+class QuerySums(NamedTuple):
+    """Sums over each row. All but the first serve the slope's gradient."""
+
+    dq: tl.tensor
+    moment: tl.tensor  # of the scores' gradients times the distances
+    residue: tl.tensor  # of the scores' gradients
+    mean_distance: tl.tensor
+
+
+class KeySums(NamedTuple):
+    dk: tl.tensor
+    dv: tl.tensor
 
 
 @triton.jit
-def sweep(
-    state: tl.tuple,
-    context: tl.tuple,
-    begin: tl.tensor,
-    pause: tl.tensor,
-    resume: tl.tensor,
-    end: tl.tensor,
-    COLUMNS: tl.constexpr,
-    PRECISION: tl.constexpr,
-    KEYS: tl.constexpr,
+def packed_norm(packed: Packed, start: tl.tensor, ROWS: tl.constexpr, TOKENS: tl.constexpr) -> tl.tensor:
+    """A bound on the norms of a program's rows, which were packed in tiles of ``TOKENS``."""
+    norm = tl.load(mark(packed, NORM, start // TOKENS))
+    for tile in tl.static_range(1, ROWS // TOKENS):
+        norm = tl.maximum(norm, tl.load(mark(packed, NORM, start // TOKENS + tile)))
+    return norm
+
+
+@triton.jit
+def sweep_keys(
+    sums: QuerySums,
+    own: Queries,
+    scoring: Scoring,
+    route: Route,
+    LOOP: tl.constexpr,
     SLOPES: tl.constexpr,
     CAREFUL: tl.constexpr,
-) -> tl.tuple:
-    """Add the tiles from ``begin`` to ``pause``, and from ``resume`` to ``end``."""
-    dx, dy, moment, residue, mean_distance = state
-    x, y, lse, delta, rows, columns, packed_x, packed_y, stream, slope, scale = context
-    STEP: tl.constexpr = CAREFUL_COLUMNS if CAREFUL and CAREFUL_COLUMNS < COLUMNS else COLUMNS
-    PARTS: tl.constexpr = COLUMNS // STEP
-    for step in range(begin * PARTS, (pause + end - resume) * PARTS):
-        after = step >= pause * PARTS
-        start = (step + tl.where(after, (resume - pause) * PARTS, 0)) * STEP
-        other_x = tl.load(packed_tile(packed_x, stream + start, STEP, x.shape[1]))
-        other_y = tl.load(packed_tile(packed_y, stream + start, STEP, x.shape[1]))
-        products = tl.dot(x, tl.trans(other_x), input_precision=PRECISION)  # [ROWS, COLUMNS]
-        logits, shift, row_part, rest = tile_scores(products, rows, columns, start, after, slope, scale, CAREFUL)
-        if KEYS:  # the queries are the columns, and their sums are still in memory
-            index = start + tl.arange(0, STEP)
-            p = tl.exp2(logits * (scale * LOG2_E) - shift[:, None] - tl.load(lse + index)[None, :])
-            dy = tl.dot(p.to(x.dtype), other_y, dy, input_precision=PRECISION)
-            mean = tl.load(delta + index)[None, :]
+) -> QuerySums:
+    """Add a route's tiles of keys to the sums."""
+    dq, moment, residue, mean_distance = sums
+    STEP: tl.constexpr = LOOP.careful_columns if CAREFUL else LOOP.columns
+    for step in tl.range(route.begin, route.end, STEP, num_stages=LOOP.stages):
+        start, after = column_of(route, step)
+        k = tl.load(token_tile(scoring.packed, start, 0, STEP, dq.shape[1]))
+        v = tl.load(token_tile(scoring.packed, start, 1, STEP, dq.shape[1]))
+        products = tl.dot(own.q, tl.trans(k), input_precision=LOOP.precision)  # [ROWS, STEP]
+        if CAREFUL:
+            scores, distances = careful_scores(products, scoring, start)
+            p = tl.exp2(scores - own.lse[:, None])
         else:
-            p = tl.exp2(logits * (scale * LOG2_E) - (shift + lse)[:, None])
-            mean = delta[:, None]
-        ds = p * (tl.dot(y, tl.trans(other_y), input_precision=PRECISION) - mean)
-        dx = tl.dot(ds.to(x.dtype), other_x, dx, input_precision=PRECISION)
+            exponents, row_distance = far_scores(products, scoring, start, after, own.lse)
+            p = tl.exp2(exponents)
+            if SLOPES:
+                rest = tl.load(mark(scoring.packed, DISTANCE + after.to(tl.int32), start + tl.arange(0, STEP)))
+                distances = row_distance[:, None] + rest[None, :]
+        ds = p * (tl.dot(own.grad, tl.trans(v), input_precision=LOOP.precision) + own.minus_delta[:, None])
+        dq = tl.dot(ds.to(k.dtype), k, dq, input_precision=LOOP.precision)
         if SLOPES:
-            distance = row_part[:, None] + rest
-            moment += tl.sum(ds * distance, 1)
+            moment += tl.sum(ds * distances, 1)
             residue += tl.sum(ds, 1)
-            mean_distance += tl.sum(p * distance, 1)
-    return dx, dy, moment, residue, mean_distance
+            mean_distance += tl.sum(p * distances, 1)
+    return QuerySums(dq, moment, residue, mean_distance)
 
 
 @triton.jit
-def queries_reaching(
-    bands: tl.tensor, tiles: tl.tensor, start: tl.tensor, ROWS: tl.constexpr, BAND_ROWS: tl.constexpr
-) -> tl.tuple:
-    """Return the range of queries whose bands take in any of these keys. Bands are not symmetric."""
-    lowest, highest = tl.zeros([SCAN], tl.int32) + tiles, tl.zeros([SCAN], tl.int32)
-    for base in range(0, tiles, SCAN):
-        tile = base + tl.arange(0, SCAN)
-        low = tl.load(bands + 2 * tile, mask=tile < tiles, other=0)
-        high = tl.load(bands + 2 * tile + 1, mask=tile < tiles, other=0)
-        reaches = (low < start + ROWS) & (high > start)
-        lowest = tl.where(reaches, tl.minimum(lowest, tile), lowest)
-        highest = tl.where(reaches, tl.maximum(highest, tile + 1), highest)
-    return tl.min(lowest, 0) * BAND_ROWS, tl.max(highest, 0) * BAND_ROWS
+def store_query_gradients(
+    sums: QuerySums,
+    gain: tl.tensor,
+    dlse: tl.tensor,
+    dq: tl.tensor,
+    dslopes: tl.tensor,
+    side: Side,
+    sizes: Sizes,
+    DIM: tl.constexpr,
+) -> None:
+    ROWS: tl.constexpr = sums.dq.shape[0]
+    queries, head, index = locate_again(side, sizes, ROWS, 1)
+    live, places = index < queries.length, places_of(side, queries, index)
+    starts, tile = dq + token_major(sizes, queries, head, places, DIM, 1), tl.where(live[:, None], sums.dq * gain, 0.0)
+    store_unrotated(starts, tile, side, queries.entry + index, index < queries.size, DIM)
+    if dslopes is not None:
+        # A row's score gradients sum to that of its lse but for rounding, which the distances would magnify.
+        rounding = sums.residue
+        if dlse is not None:
+            alive = live & (sums.mean_distance != 0)
+            rounding -= tl.load(dlse + head_major(sizes, queries, head, places), mask=alive, other=0.0)
+        tiles = sizes.slots // ROWS
+        share = tl.sum(tl.where(live, rounding * sums.mean_distance - sums.moment, 0.0), 0)
+        tl.store(dslopes + head * tiles + tl.program_id(0) % tiles, share)
 
 
 @triton.jit(do_not_specialize=SIZES)
-def differentiate(
-    x: tl.tensor,
-    y: tl.tensor,
-    row_times: tl.tensor,
-    row_lengths: tl.tensor,
-    order: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    column_times: tl.tensor,
-    column_lengths: tl.tensor,
-    packed_x: tl.tensor,
-    packed_y: tl.tensor,
-    marks: tl.tensor,
-    near: tl.tensor,
+def query_gradients(
+    query_side: Side,
+    key_side: Side,
     spans: tl.tensor,
+    query_scratch: tl.tensor,
+    key_scratch: tl.tensor,
     slopes: tl.tensor,
-    out: tl.tensor,
-    lse: tl.tensor,
     dlse: tl.tensor,
-    bands: tl.tensor,
-    sorted_lse: tl.tensor,
-    delta: tl.tensor,
-    dx: tl.tensor,
-    dy: tl.tensor,
+    dq: tl.tensor,
     dslopes: tl.tensor,
     scale: tl.float32,
-    batches: tl.int32,
+    margin: tl.float32,
+    samples: tl.int32,
     heads: tl.int32,
     clocks: tl.int32,
-    row_count: tl.int32,
-    column_count: tl.int32,
-    x_b: tl.int64,
-    x_h: tl.int64,
-    x_n: tl.int64,
-    y_b: tl.int64,
-    y_h: tl.int64,
-    y_n: tl.int64,
+    count: tl.int32,
+    slots: tl.int32,
+    other_count: tl.int32,
+    other_slots: tl.int32,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
-    ALIGN: tl.constexpr,
+    TOKENS: tl.constexpr,
+    GROUP: tl.constexpr,
+    CROSS: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    PRECISION: tl.constexpr,
-    BAND_ROWS: tl.constexpr,
-    KEYS: tl.constexpr,
-    SLOPES: tl.constexpr,
+    LOOP: tl.constexpr,
 ) -> None:
-    """Rows ``(x, y)`` are q and the output's gradient, or with ``KEYS`` k and v; the columns are the other pair."""
-    sample, head, clock, start = locate(batches, heads, clocks, row_count, ROWS)
-    row_length = present_count(row_lengths, clock, row_count)
-    column_length = present_count(column_lengths, clock, column_count)
-    index = start + tl.arange(0, ROWS)
-    live = index < row_length
-    places = places_of(order, clock, index, row_count)
-    x_tile = load_rotated(
-        x + (sample * x_b + head * x_h + places * x_n) * ALIGN, cos, sin, clock * row_count + index, live, DIM, WIDTH
+    """Write dq and, if ``dslopes`` is given, each program's share of its slope's gradient."""
+    COLUMNS: tl.constexpr = LOOP.columns
+    DTYPE: tl.constexpr = dq.dtype.element_ty
+    SLOPES: tl.constexpr = dslopes is not None
+    sizes, key_sizes = (
+        Sizes(samples, heads, clocks, count, slots),
+        Sizes(samples, heads, clocks, other_count, other_slots),
     )
-    y_tile = load_rows(y + (sample * y_b + head * y_h + places * y_n) * ALIGN, live, DIM, WIDTH)
-    stream = (sample * heads + head) * padded(column_count)
-    if KEYS:
-        sums, means = sorted_lse + stream, delta + stream
-        low, high = queries_reaching(
-            bands + stream // BAND_ROWS * 2, tl.cdiv(column_length, BAND_ROWS), start, ROWS, BAND_ROWS
-        )
-    else:
-        row_stream = (sample * heads + head) * padded(row_count)
-        result = load_rows(out + token_major(sample, head, places, row_count, heads, DIM), live, DIM, WIDTH)
-        entries = (sample * heads + head) * row_count + places
-        sums = tl.load(lse + entries, mask=live, other=-float("inf"))
-        alive = sums != -float("inf")
-        sums = tl.where(alive, sums * LOG2_E, float("inf"))  # infinity makes every weight of a row zero
-        lse_grad = 0.0 if dlse is None else tl.load(dlse + entries, mask=alive, other=0.0)
-        means = tl.sum(result.to(tl.float32) * y_tile.to(tl.float32), 1) - lse_grad
-        tl.store(sorted_lse + row_stream + index, sums)
-        tl.store(delta + row_stream + index, means)
-        band = bands + (row_stream + start) // BAND_ROWS * 2
-        low, high = tl.load(band), tl.load(band + 1)
+    queries, head, start = locate(query_side, sizes, ROWS, 1)
+    zeros = tl.zeros([ROWS], tl.float32)
+    sums = QuerySums(tl.zeros([ROWS, WIDTH], tl.float32), zeros, zeros, zeros)
+    if start >= queries.length:
+        store_query_gradients(sums, 1.0, dlse, dq, dslopes, query_side, sizes, DIM)
+        return
 
-    rows, runs = survey(row_times, near, spans, clock, start, row_count, row_length, column_length, ROWS, COLUMNS)
-    begin, whole_begin, near_begin, near_end, whole_end, end = narrow(runs, low // COLUMNS, tl.cdiv(high, COLUMNS))
-    columns = columns_of(column_times, marks, clock, column_count)
-    context = (x_tile, y_tile, sums, means, rows, columns, packed_x, packed_y, stream, tl.load(slopes + head), scale)
-    tile, row = tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS], tl.float32)
-    state = (tile, tile, row, row, row)
-    state = sweep(state, context, near_begin, near_end, 0, 0, COLUMNS, PRECISION, KEYS, SLOPES, True)
-    state = sweep(state, context, begin, whole_begin, whole_end, end, COLUMNS, PRECISION, KEYS, SLOPES, True)
-    state = sweep(state, context, whole_begin, near_begin, near_end, whole_end, COLUMNS, PRECISION, KEYS, SLOPES, False)
+    packed = find_packed(query_scratch, sizes, queries, head, DTYPE, WIDTH, 1)
+    own = Queries(
+        tl.load(token_tile(packed, start, 0, ROWS, WIDTH)),
+        tl.load(token_tile(packed, start, 1, ROWS, WIDTH)),
+        tl.load(mark(packed, LSE, start + tl.arange(0, ROWS))),
+        tl.load(mark(packed, MINUS_DELTA, start + tl.arange(0, ROWS))),
+    )
+    keys = find_sample(key_side, key_sizes, queries.number)
+    rows, runs = survey(queries, keys, spans, count, start, ROWS, COLUMNS, CROSS)
+    columns = find_packed(key_scratch, key_sizes, keys, head, DTYPE, WIDTH, GROUP)
+    _, product_scale = split_scale(scale, key_side, DTYPE)
+    scoring = Scoring(rows, keys, columns, tl.load(slopes + head) * LOG2_E, product_scale)
+    reach = product_scale * packed_norm(packed, start, ROWS, TOKENS)
+    floor = tl.min(own.lse, 0) - skip_margin(queries, keys, margin)
+    runs = narrow(runs, rows, keys, columns, reach, floor, scoring.slope, COLUMNS, QUERIES=False)
+    sums = sweep_keys(sums, own, scoring, near_route(runs, COLUMNS), LOOP, SLOPES, CAREFUL=True)
+    if spans is not None:
+        sums = sweep_keys(sums, own, scoring, edge_route(runs, COLUMNS), LOOP, SLOPES, CAREFUL=True)
+    sums = sweep_keys(sums, own, scoring, far_route(runs, COLUMNS), LOOP, SLOPES, CAREFUL=False)
+    # The packed keys hold the rest of the scale.
+    store_query_gradients(sums, product_scale / LOG2_E, dlse, dq, dslopes, query_side, sizes, DIM)
 
-    index = rows_again(start, row_count, ROWS)
-    live, inside = index < row_length, index < row_count
-    offsets = token_major(sample, head, places_of(order, clock, index, row_count), row_count, heads, DIM)
-    gradient = tl.where(live[:, None], state[0] * scale, 0.0)
-    store_unrotated(dx + offsets, gradient, cos, sin, clock * row_count + index, inside, DIM)
-    if KEYS:
-        store_rows(dy + offsets, tl.where(live[:, None], state[1], 0.0), inside, DIM)
-    if SLOPES:
-        # A row's score gradients sum to that of its lse but for rounding, which the distances would magnify.
-        dslope = tl.sum((state[3] - lse_grad) * state[4] - state[2], 0)
-        tl.store(dslopes + ((sample * heads + head) * padded(row_count) + start) // ROWS, dslope)
+
+@triton.jit
+def sweep_queries(
+    sums: KeySums,
+    k: tl.tensor,
+    v: tl.tensor,
+    scoring: Scoring,
+    route: Route,
+    LOOP: tl.constexpr,
+    CAREFUL: tl.constexpr,
+) -> KeySums:
+    """Add a route's tiles of queries to the sums."""
+    dk, dv = sums
+    STEP: tl.constexpr = LOOP.careful_columns if CAREFUL else LOOP.columns
+    for step in tl.range(route.begin, route.end, STEP, num_stages=LOOP.stages):
+        start, after = column_of(route, step)
+        index = start + tl.arange(0, STEP)
+        q = tl.load(token_tile(scoring.packed, start, 0, STEP, k.shape[1]))
+        grad = tl.load(token_tile(scoring.packed, start, 1, STEP, k.shape[1]))
+        products = tl.dot(k, tl.trans(q), input_precision=LOOP.precision)  # [ROWS, STEP]
+        if CAREFUL:
+            scores, _ = careful_scores(products, scoring, start)
+            p = tl.exp2(scores - tl.load(mark(scoring.packed, LSE, index))[None, :])
+        else:  # the bias of a query holds its log-sum-exp
+            exponents, _ = far_scores(products, scoring, start, after, 0.0)
+            p = tl.exp2(exponents)
+        dv = tl.dot(p.to(k.dtype), grad, dv, input_precision=LOOP.precision)
+        minus_delta = tl.load(mark(scoring.packed, MINUS_DELTA, index))
+        ds = p * (tl.dot(v, tl.trans(grad), input_precision=LOOP.precision) + minus_delta[None, :])
+        dk = tl.dot(ds.to(k.dtype), q, dk, input_precision=LOOP.precision)
+    return KeySums(dk, dv)
+
+
+@triton.jit
+def store_key_gradients(
+    sums: KeySums,
+    scale: tl.tensor,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    side: Side,
+    sizes: Sizes,
+    DIM: tl.constexpr,
+    GROUP: tl.constexpr,
+) -> None:
+    keys, key_head, index = locate_again(side, sizes, sums.dk.shape[0], GROUP)
+    live, inside = (index < keys.length)[:, None], index < keys.size
+    starts = token_major(sizes, keys, key_head, places_of(side, keys, index), DIM, GROUP)
+    store_unrotated(dk + starts, tl.where(live, sums.dk * scale, 0.0), side, keys.entry + index, inside, DIM)
+    store_rows(dv + starts, tl.where(live, sums.dv, 0.0), inside, DIM)
+
+
+@triton.jit(do_not_specialize=SIZES)
+def key_gradients(
+    key_side: Side,
+    query_side: Side,
+    spans: tl.tensor,
+    key_scratch: tl.tensor,
+    query_scratch: tl.tensor,
+    slopes: tl.tensor,
+    dk: tl.tensor,
+    dv: tl.tensor,
+    scale: tl.float32,
+    margin: tl.float32,
+    samples: tl.int32,
+    heads: tl.int32,
+    clocks: tl.int32,
+    count: tl.int32,
+    slots: tl.int32,
+    other_count: tl.int32,
+    other_slots: tl.int32,
+    DIM: tl.constexpr,
+    WIDTH: tl.constexpr,
+    TOKENS: tl.constexpr,
+    GROUP: tl.constexpr,
+    CROSS: tl.constexpr,
+    ROWS: tl.constexpr,
+    LOOP: tl.constexpr,
+) -> None:
+    """Write dk and dv, summed over the ``GROUP`` query heads that share them. ``spans`` hold each key's queries."""
+    COLUMNS: tl.constexpr = LOOP.columns
+    DTYPE: tl.constexpr = dk.dtype.element_ty
+    sizes, query_sizes = (
+        Sizes(samples, heads, clocks, count, slots),
+        Sizes(samples, heads, clocks, other_count, other_slots),
+    )
+    keys, key_head, start = locate(key_side, sizes, ROWS, GROUP)
+    sums = KeySums(tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32))
+    if start >= keys.length:
+        store_key_gradients(sums, scale, dk, dv, key_side, sizes, DIM, GROUP)
+        return
+
+    packed = find_packed(key_scratch, sizes, keys, key_head * GROUP, DTYPE, WIDTH, GROUP)
+    k, v = tl.load(token_tile(packed, start, 0, ROWS, WIDTH)), tl.load(token_tile(packed, start, 1, ROWS, WIDTH))
+    queries = find_sample(query_side, query_sizes, keys.number)
+    rows, all_runs = survey(keys, queries, spans, count, start, ROWS, COLUMNS, CROSS)
+    _, product_scale = split_scale(scale, key_side, DTYPE)
+    reach, floor = product_scale * packed_norm(packed, start, ROWS, TOKENS), -skip_margin(keys, queries, margin)
+    for member in range(GROUP):
+        head = key_head * GROUP + member
+        columns = find_packed(query_scratch, query_sizes, queries, head, DTYPE, WIDTH, 1)
+        scoring = Scoring(rows, queries, columns, tl.load(slopes + head) * LOG2_E, product_scale)
+        runs = narrow(all_runs, rows, queries, columns, reach, floor, scoring.slope, COLUMNS, QUERIES=True)
+        sums = sweep_queries(sums, k, v, scoring, near_route(runs, COLUMNS), LOOP, CAREFUL=True)
+        if spans is not None:
+            sums = sweep_queries(sums, k, v, scoring, edge_route(runs, COLUMNS), LOOP, CAREFUL=True)
+        sums = sweep_queries(sums, k, v, scoring, far_route(runs, COLUMNS), LOOP, CAREFUL=False)
+    store_key_gradients(sums, scale, dk, dv, key_side, sizes, DIM, GROUP)

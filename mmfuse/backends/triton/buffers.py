@@ -1,28 +1,40 @@
-"""The shapes of what the kernels write, for real launches and for tracing alike."""
+"""What the host and the kernels agree on: the form of a timeline, and the shapes of what the kernels write."""
+
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from mmfuse.backends.triton.tiles import choose_tiling
-
-# Scratch buffers are padded to a multiple of the largest tile, so that loops read them without masks.
+# Each sample's room in scratch memory is a multiple of the largest tile, so that tiles are read without masks.
 PAD = 128
 
 
-def padded(length: int) -> int:
-    return (length + PAD - 1) // PAD * PAD
+class Side(NamedTuple):
+    """The timeline of the queries or of the keys. In a kernel each tensor is a pointer."""
+
+    times: Tensor
+    lengths: Tensor | None  # of each sample, if any token may be absent
+    offsets: Tensor | None
+    order: Tensor | None
+    cos: Tensor | None
+    sin: Tensor | None
+
+
+class Loop(NamedTuple):
+    """How a kernel loops over the columns. It is fixed when the kernel is compiled."""
+
+    columns: int  # in a tile
+    careful_columns: int  # in one step through careful tiles, which need more registers for each score
+    stages: int
+    precision: str
 
 
 def token_major(like: Tensor) -> Tensor:
     """Return an empty ``[B, H, N, D]`` laid out as ``[B, N, H, D]``, so that merging heads is free."""
-    batch, heads, length, dim = like.shape
-    return like.new_empty(batch, length, heads, dim).transpose(1, 2)
+    _, heads, length, dim = like.shape
+    return like.new_empty_strided(like.shape, (length * heads * dim, dim, heads * dim, 1))
 
 
-def forward_buffers(q: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Return the output, each row's log-sum-exp, and the range of keys that each tile of rows has read."""
-    batch, heads, length, _ = q.shape
-    tiles = padded(length) // choose_tiling(q).forward.rows
-    lse = q.new_empty(batch, heads, length, dtype=torch.float32)
-    # Flat, since an axis that may be of size 1 would make `torch.compile` trace again when it is not.
-    return token_major(q), lse, q.new_empty(batch * heads * tiles * 2, dtype=torch.int32)
+def forward_buffers(q: Tensor) -> tuple[Tensor, Tensor]:
+    """Return room for the output and for each row's log-sum-exp."""
+    return token_major(q), q.new_empty(q.shape[:3], dtype=torch.float32)

@@ -1,169 +1,160 @@
-"""The forward kernel: online softmax over the tiles of keys that can matter."""
+"""The forward kernel: a softmax over the tiles of keys that can matter."""
+
+from typing import NamedTuple
 
 import triton
 import triton.language as tl
 
-from mmfuse.backends.triton.scores import CAREFUL_COLUMNS, LOG2_E, columns_of, narrow, survey, tile_scores
-from mmfuse.backends.triton.tokens import (
+from mmfuse.backends.triton.buffers import Side
+from mmfuse.backends.triton.layout import (
     SIZES,
-    largest_norm,
-    load_rotated,
+    Sizes,
+    find_packed,
+    find_sample,
+    head_major,
     locate,
-    packed_tile,
-    padded,
+    locate_again,
     places_of,
-    present_count,
-    rows_again,
-    store_rows,
     token_major,
+    token_tile,
 )
+from mmfuse.backends.triton.runs import (
+    Route,
+    column_of,
+    edge_route,
+    far_route,
+    narrow,
+    near_route,
+    skip_margin,
+    survey,
+    whole_route,
+)
+from mmfuse.backends.triton.scores import LOG2_E, Scoring, careful_scores, far_scores, split_scale
+from mmfuse.backends.triton.tokens import largest_norm, load_rotated_tile, squared_norms, store_rows
 
-SCAN = tl.constexpr(128)
+
+class Sums(NamedTuple):
+    """A softmax in progress, in which a score counts ``2 ** (score - peak)``."""
+
+    total: tl.tensor  # [ROWS, WIDTH]: the weighted values
+    weight: tl.tensor  # [ROWS]
+    peak: tl.tensor  # [ROWS]
 
 
 @triton.jit
-def sweep(
-    state: tl.tuple,
-    context: tl.tuple,
-    begin: tl.tensor,
-    pause: tl.tensor,
-    resume: tl.tensor,
-    end: tl.tensor,
-    COLUMNS: tl.constexpr,
-    PRECISION: tl.constexpr,
-    CAREFUL: tl.constexpr,
-) -> tl.tuple:
-    """Add the tiles from ``begin`` to ``pause``, and from ``resume`` to ``end``."""
-    total, weight, peak = state
-    q, rows, columns, keys, values, stream, slope, scale = context
-    STEP: tl.constexpr = CAREFUL_COLUMNS if CAREFUL and CAREFUL_COLUMNS < COLUMNS else COLUMNS
-    PARTS: tl.constexpr = COLUMNS // STEP
-    for step in range(begin * PARTS, (pause + end - resume) * PARTS):
-        after = step >= pause * PARTS
-        start = (step + tl.where(after, (resume - pause) * PARTS, 0)) * STEP
-        k = tl.load(packed_tile(keys, stream + start, STEP, q.shape[1]))
-        products = tl.dot(q, tl.trans(k), input_precision=PRECISION)  # [ROWS, COLUMNS]
-        logits, shift, _, _ = tile_scores(products, rows, columns, start, after, slope, scale, CAREFUL)
-        new_peak = tl.maximum(peak, tl.max(logits, 1) * (scale * LOG2_E) - shift)
-        base = new_peak
-        if CAREFUL:  # until a row meets a key its peak is -inf, and subtracting that would give NaN
+def no_sums(ROWS: tl.constexpr, WIDTH: tl.constexpr) -> Sums:
+    zeros = tl.zeros([ROWS], tl.float32)
+    return Sums(tl.zeros([ROWS, WIDTH], tl.float32), zeros, zeros - float("inf"))
+
+
+@triton.jit
+def sweep(sums: Sums, q: tl.tensor, scoring: Scoring, route: Route, LOOP: tl.constexpr, CAREFUL: tl.constexpr) -> Sums:
+    """Add a route's tiles to the sums. Only careful tiles move the peak."""
+    total, weight, peak = sums
+    STEP: tl.constexpr = LOOP.careful_columns if CAREFUL else LOOP.columns
+    for step in tl.range(route.begin, route.end, STEP, num_stages=LOOP.stages):
+        start, after = column_of(route, step)
+        k = tl.load(token_tile(scoring.packed, start, 0, STEP, q.shape[1]))
+        products = tl.dot(q, tl.trans(k), input_precision=LOOP.precision)  # [ROWS, STEP]
+        if CAREFUL:
+            scores, _ = careful_scores(products, scoring, start)
+            new_peak = tl.maximum(peak, tl.max(scores, 1))
+            # Until a row meets a key its peak is -inf, and subtracting that would give NaN.
             base = tl.where(new_peak == -float("inf"), 0.0, new_peak)
-        exponent = logits * (scale * LOG2_E) - (base + shift)[:, None]
-        if CAREFUL:  # a fused multiply-add keeps the rounding of the peak, which is huge if the first keys are far away
-            exponent = tl.where(exponent > 0, 0.0, exponent)
-        p = tl.exp2(exponent)
-        decay = tl.exp2(peak - base)
-        weight = weight * decay + tl.sum(p, 1)
-        v = tl.load(packed_tile(values, stream + start, STEP, q.shape[1]))
-        total = tl.dot(p.to(q.dtype), v, total * decay[:, None], input_precision=PRECISION)
-        peak = new_peak
-    return total, weight, peak
+            exponents, decay = scores - base[:, None], tl.exp2(peak - base)
+            total, weight, peak = total * decay[:, None], weight * decay, new_peak
+        else:
+            exponents, _ = far_scores(products, scoring, start, after, peak)
+        p = tl.exp2(exponents)
+        weight += tl.sum(p, 1)
+        v = tl.load(token_tile(scoring.packed, start, 1, STEP, q.shape[1]))
+        total = tl.dot(p.to(q.dtype), v, total, input_precision=LOOP.precision)
+    return Sums(total, weight, peak)
 
 
 @triton.jit
-def find_band(
-    floor: tl.tensor,
-    reach: tl.tensor,
-    slope: tl.tensor,
-    first_time: tl.tensor,
-    last_time: tl.tensor,
-    times: tl.tensor,
-    norms: tl.tensor,
-    runs: tl.tuple,
-    COLUMNS: tl.constexpr,
-) -> tl.tuple:
-    """Return the range of tiles outside which no score can reach ``floor``, as none exceeds ``reach * |k| - bias``."""
-    begin, _, near_begin, near_end, _, end = runs
-    lowest, highest = tl.zeros([SCAN], tl.int32) + near_begin, tl.zeros([SCAN], tl.int32) + near_end
-    for base in range(begin, end, SCAN):
-        tile = base + tl.arange(0, SCAN)
-        before, inside = tile < near_begin, tile < end
-        edge = tl.load(times + tile * COLUMNS + tl.where(before, COLUMNS - 1, 0), mask=inside, other=0.0)
-        gap = tl.where(before, first_time - edge, edge - last_time).to(tl.float32)
-        bound = reach * tl.load(norms + tile, mask=inside, other=0.0) - slope * gap
-        needed = inside & ~(bound < floor)  # written so that NaN skips nothing
-        lowest = tl.where(needed, tl.minimum(lowest, tile), lowest)
-        highest = tl.where(needed, tl.maximum(highest, tile + 1), highest)
-    return tl.min(lowest, 0), tl.max(highest, 0)
+def out_of_range(sums: Sums, DTYPE: tl.constexpr) -> tl.tensor:
+    """Whether scores have risen so far above a fixed peak that the sums overflow, or that the exponents lose digits."""
+    HEADROOM: tl.constexpr = 2.0**24 if tl.float32 == DTYPE else 2.0**64
+    fine = (sums.weight < HEADROOM) & (tl.abs(tl.sum(sums.total, 1)) < 1e38)  # false for NaN too
+    return tl.min(fine.to(tl.int32), 0) == 0
+
+
+@triton.jit
+def store_results(sums: Sums, out: tl.tensor, lse: tl.tensor, side: Side, sizes: Sizes, DIM: tl.constexpr) -> None:
+    queries, head, index = locate_again(side, sizes, sums.total.shape[0], 1)
+    inside, places = index < queries.size, places_of(side, queries, index)
+    alive = (index < queries.length) & (sums.weight != 0)
+    weight = tl.where(alive, sums.weight, 1.0)
+    result = tl.where(alive[:, None], sums.total * (1 / weight)[:, None], 0.0)
+    store_rows(out + token_major(sizes, queries, head, places, DIM, 1), result, inside, DIM)
+    row_lse = tl.where(alive, (sums.peak + tl.log2(weight)) * (1 / LOG2_E), -float("inf"))
+    tl.store(lse + head_major(sizes, queries, head, places), row_lse, mask=inside)
 
 
 @triton.jit(do_not_specialize=SIZES)
 def attend(
     q: tl.tensor,
-    row_times: tl.tensor,
-    row_lengths: tl.tensor,
-    order: tl.tensor,
-    cos: tl.tensor,
-    sin: tl.tensor,
-    column_times: tl.tensor,
-    column_lengths: tl.tensor,
-    keys: tl.tensor,
-    values: tl.tensor,
-    marks: tl.tensor,
-    norms: tl.tensor,
-    near: tl.tensor,
+    query_side: Side,
+    key_side: Side,
     spans: tl.tensor,
+    scratch: tl.tensor,
     slopes: tl.tensor,
     out: tl.tensor,
     lse: tl.tensor,
-    bands: tl.tensor,
     scale: tl.float32,
     margin: tl.float32,
-    batches: tl.int32,
+    samples: tl.int32,
     heads: tl.int32,
     clocks: tl.int32,
-    row_count: tl.int32,
-    column_count: tl.int32,
+    count: tl.int32,
+    slots: tl.int32,
+    other_count: tl.int32,
+    other_slots: tl.int32,
     x_b: tl.int64,
     x_h: tl.int64,
     x_n: tl.int64,
     DIM: tl.constexpr,
     WIDTH: tl.constexpr,
     ALIGN: tl.constexpr,
+    GROUP: tl.constexpr,
+    CROSS: tl.constexpr,
     ROWS: tl.constexpr,
-    COLUMNS: tl.constexpr,
-    PRECISION: tl.constexpr,
+    LOOP: tl.constexpr,
 ) -> None:
-    sample, head, clock, start = locate(batches, heads, clocks, row_count, ROWS)
-    row_length = present_count(row_lengths, clock, row_count)
-    column_length = present_count(column_lengths, clock, column_count)
-    index = start + tl.arange(0, ROWS)
-    live = index < row_length
-    places = places_of(order, clock, index, row_count)
-    q_tile = load_rotated(
-        q + (sample * x_b + head * x_h + places * x_n) * ALIGN, cos, sin, clock * row_count + index, live, DIM, WIDTH
+    """Write the output and the log-sum-exp of a tile of queries. ``scratch`` holds the packed keys."""
+    COLUMNS: tl.constexpr = LOOP.columns
+    DTYPE: tl.constexpr = q.dtype.element_ty
+    sizes, key_sizes = (
+        Sizes(samples, heads, clocks, count, slots),
+        Sizes(samples, heads, clocks, other_count, other_slots),
     )
-    reach = scale * largest_norm(q_tile)
-    rows, runs = survey(row_times, near, spans, clock, start, row_count, row_length, column_length, ROWS, COLUMNS)
-    columns = columns_of(column_times, marks, clock, column_count)
-    slope, stream = tl.load(slopes + head), (sample * heads + head) * padded(column_count)
-    context = (q_tile, rows, columns, keys, values, stream, slope, scale)
+    queries, head, start = locate(query_side, sizes, ROWS, 1)
+    if start >= queries.length:
+        store_results(no_sums(ROWS, WIDTH), out, lse, query_side, sizes, DIM)
+        return
 
-    zeros = tl.zeros([ROWS], tl.float32)
-    state = (tl.zeros([ROWS, WIDTH], tl.float32), zeros, zeros - float("inf"))
-    state = sweep(state, context, runs[2], runs[3], 0, 0, COLUMNS, PRECISION, True)
+    index = start + tl.arange(0, ROWS)
+    live, places = index < queries.length, places_of(query_side, queries, index)
+    q_starts = q + (queries.batch * x_b + head * x_h + places * x_n) * ALIGN
+    out_starts = out + token_major(sizes, queries, head, places, DIM, 1)
+    q_tile = load_rotated_tile(q_starts, out_starts, query_side, queries.entry + index, live, DIM, WIDTH)
+    keys = find_sample(key_side, key_sizes, queries.number)
+    rows, runs = survey(queries, keys, spans, count, start, ROWS, COLUMNS, CROSS)
+    packed = find_packed(scratch, key_sizes, keys, head, DTYPE, WIDTH, GROUP)
+    _, product_scale = split_scale(scale, key_side, DTYPE)
+    scoring = Scoring(rows, keys, packed, tl.load(slopes + head) * LOG2_E, product_scale)
+    reach = product_scale * largest_norm(squared_norms(q_tile))
+    sums = sweep(no_sums(ROWS, WIDTH), q_tile, scoring, near_route(runs, COLUMNS), LOOP, CAREFUL=True)
 
     # The nearest keys bound each row's log-sum-exp from below, and so tell which other tiles can matter.
-    present = tl.maximum(tl.maximum(row_length, column_length), 1).to(tl.float32)
-    lower = tl.min(tl.where(live, state[2] + tl.log2(tl.maximum(state[1], 1.0)), float("inf")), 0) / LOG2_E
-    own_times = row_times + clock * row_count
-    first_time = tl.load(own_times + start, mask=start < row_length, other=0.0)
-    last_time = tl.load(own_times + tl.minimum(start + ROWS, row_length) - 1, mask=start < row_length, other=0.0)
-    floor = tl.where(slope > 0, lower - margin - tl.log(present), -float("inf"))
-    band = find_band(floor, reach, slope, first_time, last_time, columns[0], norms + stream // COLUMNS, runs, COLUMNS)
-    begin, whole_begin, near_begin, near_end, whole_end, end = narrow(runs, band[0], band[1])
-    row_stream = (sample * heads + head) * padded(row_count)
-    tl.store(bands + (row_stream + start) // ROWS * 2, begin * COLUMNS)
-    tl.store(bands + (row_stream + start) // ROWS * 2 + 1, end * COLUMNS)
-    # The long loop comes last, when the fewest values are still needed.
-    state = sweep(state, context, begin, whole_begin, whole_end, end, COLUMNS, PRECISION, True)
-    total, weight, peak = sweep(state, context, whole_begin, near_begin, near_end, whole_end, COLUMNS, PRECISION, False)
-
-    index = rows_again(start, row_count, ROWS)
-    alive = (index < row_length) & (weight != 0)
-    weight = tl.where(alive, weight, 1.0)
-    result = tl.where(alive[:, None], total * (1 / weight)[:, None], 0.0)
-    places = places_of(order, clock, index, row_count)
-    store_rows(out + token_major(sample, head, places, row_count, heads, DIM), result, index < row_count, DIM)
-    sums = tl.where(alive, (peak + tl.log2(weight)) / LOG2_E, -float("inf"))
-    tl.store(lse + (sample * heads + head) * row_count + places, sums, mask=index < row_count)
+    lowest = tl.min(tl.where(live, sums.peak + tl.log2(tl.maximum(sums.weight, 1.0)), float("inf")), 0)
+    floor = lowest - skip_margin(queries, keys, margin)
+    runs = narrow(runs, rows, keys, packed, reach, floor, scoring.slope, COLUMNS, QUERIES=False)
+    if spans is not None:
+        sums = sweep(sums, q_tile, scoring, edge_route(runs, COLUMNS), LOOP, CAREFUL=True)
+    # Far keys seldom score much above the near ones, so the peak stays. If they did, start again with care.
+    sums = sweep(sums, q_tile, scoring, far_route(runs, COLUMNS), LOOP, CAREFUL=False)
+    if out_of_range(sums, DTYPE):
+        sums = sweep(no_sums(ROWS, WIDTH), q_tile, scoring, whole_route(runs, COLUMNS), LOOP, CAREFUL=True)
+    store_results(sums, out, lse, query_side, sizes, DIM)

@@ -1,50 +1,29 @@
 """Allocate what the kernels need and start them. Nothing here waits for the GPU."""
 
 import math
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import Tensor
 
-from mmfuse.backends.triton.backward import differentiate
-from mmfuse.backends.triton.buffers import forward_buffers, padded, token_major
+from mmfuse.backends.triton.backward import key_gradients, query_gradients
+from mmfuse.backends.triton.buffers import PAD, Loop, Side, forward_buffers, token_major
 from mmfuse.backends.triton.forward import attend
+from mmfuse.backends.triton.layout import PLANES
+from mmfuse.backends.triton.pack import pack_keys, pack_queries
 from mmfuse.backends.triton.tiles import Tiles, choose_tiling, padded_dim
-from mmfuse.backends.triton.tokens import pack
 from mmfuse.timeline import skip_margin
 
-Pair = tuple[Tensor, Tensor]
 
-
-class Side(NamedTuple):
-    """The timeline of the queries or of the keys."""
-
-    times: Tensor
-    lengths: Tensor | None
-    order: Tensor | None
-    cos: Tensor | None
-    sin: Tensor | None
-
-
-def forward(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, *rest: Any) -> tuple[Tensor, Tensor, Tensor]:
-    queries, keys, near, spans, scale = _unflatten(rest)
-    out, lse, bands = forward_buffers(q)
+def forward(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
+    out, lse = forward_buffers(q)
     if q.numel() == 0 or k.numel() == 0:
-        return out.zero_(), lse.fill_(-math.inf), bands.zero_()
-    q, k, v = _aligned(q), _aligned(k), _aligned(v)
-    tiles = choose_tiling(q).forward
-    norms = q.new_empty(*k.shape[:2], padded(k.shape[2]) // tiles.columns, dtype=torch.float32)
+        return out.zero_(), lse.fill_(-math.inf)
+    call, q, tiles = _Call(q, k, slopes, *rest), _aligned(q), choose_tiling(q).forward
     with torch.cuda.device_of(q):
-        columns = _pack(k, v, keys, tiles, norms, contain=spans is not None)
-        _start(
-            attend,
-            tiles,
-            (q,),
-            queries,
-            keys,
-            (*columns, norms, near, spans, slopes.contiguous(), out, lse, bands, scale, skip_margin(q.dtype, 1, 1)),
-        )
-    return out, lse, bands
+        tensors = (q, call.queries, call.keys, call.spans, call.pack_keys(k, v, tiles.columns), call.slopes, out, lse)
+        call.start(attend, tiles, call.heads, call.queries, call.keys, tensors, **_strides(q))
+    return out, lse
 
 
 def backward(
@@ -53,44 +32,102 @@ def backward(
     dlse: Tensor | None,
     out: Tensor,
     lse: Tensor,
-    bands: Tensor,
     q: Tensor,
     k: Tensor,
     v: Tensor,
     slopes: Tensor,
     *rest: Any,
 ) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    queries, keys, near, spans, scale = _unflatten(rest)
+    dq, dk, dv = token_major(q), token_major(k), token_major(v)
     if q.numel() == 0 or k.numel() == 0:
-        return token_major(q).zero_(), token_major(k).zero_(), token_major(v).zero_(), slopes.new_zeros(slopes.shape)
-    q, k, v, grad = _aligned(q), _aligned(k), _aligned(v), _aligned(grad)
-    tiling, dlse = choose_tiling(q), None if dlse is None else dlse.contiguous()
-    sums, delta = lse.new_empty(2, *lse.shape[:2], padded(lse.shape[2]))
-
-    def run(tiles: Tiles, own: Pair, other: Pair, rows: Side, columns: Side, ranges: tuple, results: tuple) -> None:
-        # Packing k and v again costs one pass over memory, and spares keeping two more tensors for each layer.
-        packed = _pack(*other, columns, tiles)
-        arguments = (*packed, *ranges, slopes.contiguous(), out, lse, dlse, bands, sums, delta, *results, scale)
-        flags = {"BAND_ROWS": tiling.forward.rows, "KEYS": results[1] is not None, "SLOPES": results[2] is not None}
-        _start(differentiate, tiles, own, rows, columns, arguments, **flags)
-
+        return dq.zero_(), dk.zero_(), dv.zero_(), slopes.new_zeros(slopes.shape)
+    call, tiling = _Call(q, k, slopes, *rest), choose_tiling(q)
+    queries, keys, dlse = call.queries, call.keys, None if dlse is None else dlse.contiguous()
     with torch.cuda.device_of(q):
-        dq = token_major(q)
-        parts = lse.new_empty(*lse.shape[:2], sums.shape[2] // tiling.queries.rows) if learn_slopes else None
+        # Packing k and v again costs one pass over memory, and spares keeping two more tensors for each layer.
+        key_scratch = call.pack_keys(k, v, tiling.queries.columns, distances=learn_slopes)
+        query_scratch = call.pack(pack_queries, q, grad, queries, tiling.keys.columns, out, lse, dlse)
+
+        shares = lse.new_empty(call.heads, call.slots(queries) // tiling.queries.rows) if learn_slopes else None
         # The slope gradient's sums would not fit under a cap on registers.
         tiles = tiling.queries._replace(registers=255) if learn_slopes else tiling.queries
-        run(tiles, (q, grad), (k, v), queries, keys, (near, spans), (dq, None, parts))
-        near = None if near is None else torch.searchsorted(queries.times, keys.times)
-        spans = None if spans is None else _transposed(spans, k.shape[2])
-        dk, dv = token_major(k), token_major(v)
-        run(tiling.keys, (k, v), (q, grad), keys, queries, (near, spans), (dk, dv, None))
-    return dq, dk, dv, slopes.new_zeros(slopes.shape) if parts is None else parts.sum((0, 2))
+        tensors = (queries, keys, call.spans, query_scratch, key_scratch, call.slopes, dlse, dq, shares)
+        call.start(query_gradients, tiles, call.heads, queries, keys, tensors, TOKENS=tiling.keys.columns)
+
+        spans = None if call.spans is None else _transposed(call.spans, k.shape[2])
+        mirrored = (keys, queries, spans, key_scratch, query_scratch, call.slopes, dk, dv)
+        call.start(key_gradients, tiling.keys, k.shape[1], keys, queries, mirrored, TOKENS=tiling.queries.columns)
+    return dq, dk, dv, slopes.new_zeros(slopes.shape) if shares is None else shares.sum(1)
 
 
-def _unflatten(arguments: tuple[Any, ...]) -> tuple[Side, Side, Any, Any, float]:
-    *tensors, scale = arguments
-    tensors = [None if tensor is None else tensor.contiguous() for tensor in tensors]
-    return Side(*tensors[:5]), Side(*tensors[5:10]), tensors[10], tensors[11], scale
+class _Call:
+    """What all launches of one pass share."""
+
+    def __init__(self, q: Tensor, k: Tensor, slopes: Tensor, *rest: Any) -> None:
+        *given, self.cross, self.scale = rest
+        clocks: list[Any] = [None if tensor is None else tensor.contiguous() for tensor in given]
+        self.spans = clocks.pop()
+        self.queries, self.keys = Side(*clocks[: len(Side._fields)]), Side(*clocks[len(Side._fields) :])
+        self.slopes, self.dtype = slopes.contiguous(), q.dtype
+        batch, self.heads, _, self.dim = q.shape
+        self.group, self.width = self.heads // k.shape[1], padded_dim(self.dim)
+        self.samples = batch if self.keys.offsets is None else self.keys.offsets.shape[0] - 1
+
+    def slots(self, side: Side) -> int:
+        """How many tokens of a head the scratch memory has room for; see :func:`layout.first_slot`."""
+        count = side.times.shape[1]
+        tiles = self.samples * math.ceil(count / PAD) if side.offsets is None else count // PAD + self.samples + 1
+        return tiles * PAD
+
+    def pack_keys(self, k: Tensor, v: Tensor, tokens: int, distances: bool = False) -> Tensor:
+        flags = {"GROUP": self.group, "WINDOW": self.spans is not None, "DISTANCES": distances}
+        return self.pack(pack_keys, k, v, self.keys, tokens, self.scale, **flags)
+
+    def pack(self, kernel: Any, x: Tensor, y: Tensor, side: Side, tokens: int, *more: Any, **flags: Any) -> Tensor:
+        """Return scratch memory that holds x and y, in tiles of ``tokens``."""
+        x, y, slots = _aligned(x), _aligned(y), self.slots(side)
+        floats = self.heads * PLANES.value + x.shape[1] * 2 * self.width * x.element_size() // 4
+        scratch = x.new_empty(slots * floats, dtype=torch.float32)
+        kernel[(x.shape[1] * slots // tokens,)](
+            *(x, y, side, scratch, self.slopes, *more),
+            **self._sizes(side),
+            **_strides(x, y),
+            TOKENS=tokens,
+            num_warps=8 if self.width > 64 else 4,
+            enable_fp_fusion=True,
+            **flags,
+        )
+        return scratch
+
+    def start(
+        self, kernel: Any, tiles: Tiles, heads: int, rows: Side, columns: Side, tensors: tuple, **more: int
+    ) -> None:
+        """Run one program for each tile of rows in each of ``heads``."""
+        # Plain TF32 keeps 10 bits, so it is used only where the user has allowed it for matrix products.
+        exact = self.dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
+        careful_columns = tiles.columns if self.spans is None else min(tiles.columns, 32)  # a window takes registers
+        kernel[(heads * self.slots(rows) // tiles.rows,)](
+            *tensors,
+            scale=self.scale,
+            margin=skip_margin(self.dtype, 1, 1) / math.log(2),
+            **self._sizes(rows),
+            other_count=columns.times.shape[1],
+            other_slots=self.slots(columns),
+            GROUP=self.group,
+            CROSS=self.cross,
+            ROWS=tiles.rows,
+            LOOP=Loop(tiles.columns, careful_columns, tiles.stages, "tf32x3" if exact else "tf32"),
+            num_warps=tiles.warps,
+            num_stages=tiles.stages,
+            maxnreg=tiles.registers,
+            enable_fp_fusion=True,
+            **more,
+        )
+
+    def _sizes(self, side: Side) -> dict[str, int]:
+        clocks, count = side.times.shape
+        sizes = {"samples": self.samples, "heads": self.heads, "clocks": clocks, "count": count}
+        return sizes | {"slots": self.slots(side), "DIM": self.dim, "WIDTH": self.width}
 
 
 def _transposed(spans: Tensor, keys: int) -> Tensor:
@@ -110,49 +147,10 @@ def _aligned(x: Tensor) -> Tensor:
     return x if fits else x.clone(memory_format=torch.contiguous_format)
 
 
-def _layout(*tensors: Tensor) -> tuple[int, ...]:
-    """Return the strides of the tensors, then DIM, WIDTH and ALIGN."""
-    dim, unit = tensors[0].shape[3], _alignment(tensors[0])
-    return *(stride // unit for x in tensors for stride in x.stride()[:3]), dim, padded_dim(dim), unit
-
-
-def _pack(
-    x: Tensor, y: Tensor, side: Side, tiles: Tiles, norms: Tensor | None = None, contain: bool = False
-) -> tuple[Tensor, Tensor, Tensor]:
-    batch, heads, count, dim = x.shape
-    size, clocks = padded(count), len(side.times)
-    shape = (batch, heads, size, padded_dim(dim))
-    packed = x.new_empty(shape), x.new_empty(shape), x.new_empty(clocks, 4, size, dtype=torch.float32)
-    grid = (batch * heads * size // tiles.columns,)
-    options = {"num_warps": 8 if shape[3] > 64 else 4, "enable_fp_fusion": True, "CONTAIN": contain}
-    pack[grid](x, y, *side, *packed, norms, batch, heads, clocks, count, *_layout(x, y), tiles.columns, **options)
-    return packed
-
-
-def _start(
-    kernel: Any, tiles: Tiles, own: tuple[Tensor, ...], rows: Side, columns: Side, arguments: tuple, **flags: int
-) -> None:
-    batch, heads, count, _ = own[0].shape
-    # Plain TF32 keeps 10 bits, so it is used only where the user has allowed it for matrix products.
-    exact = own[0].dtype == torch.float32 and torch.backends.cuda.matmul.fp32_precision != "tf32"
-    kernel[(batch * heads * padded(count) // tiles.rows,)](
-        *own,
-        *rows,
-        columns.times,
-        columns.lengths,
-        *arguments,
-        batch,
-        heads,
-        len(rows.times),
-        count,
-        columns.times.shape[1],
-        *_layout(*own),
-        tiles.rows,
-        tiles.columns,
-        "tf32x3" if exact else "tf32",
-        num_warps=tiles.warps,
-        num_stages=tiles.stages,
-        maxnreg=tiles.registers,
-        enable_fp_fusion=True,
-        **flags,
-    )
+def _strides(*tensors: Tensor) -> dict[str, int]:
+    """The strides of one or two tensors, which the kernels call x and y."""
+    unit = _alignment(tensors[0])
+    strides = {"ALIGN": unit}
+    for name, x in zip("xy", tensors, strict=False):
+        strides |= {f"{name}_{axis}": stride // unit for axis, stride in zip("bhn", x.stride(), strict=False)}
+    return strides

@@ -19,7 +19,7 @@ class Tiles(NamedTuple):
 
 class Tiling(NamedTuple):
     forward: Tiles
-    queries: Tiles  # the gradient of q; its rows divide the forward pass's
+    queries: Tiles  # the gradient of q
     keys: Tiles  # the gradients of k and v
 
 
