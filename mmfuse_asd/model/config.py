@@ -29,6 +29,7 @@ class ModelConfig:
         skip: Whether the head also reads each encoder's features.
         skip_absent: What stands for those where the stream is absent: ``"zeros"`` or a ``"learned"`` vector.
         synchrony: Whether to add a stream of lagged similarities between the audio and mouth features.
+        face_synchrony: Whether the face's features are added to the mouth's for that, so that either will do.
         head_dim, head_heads, head_ffn_dim: The sizes of the head's Transformer layer.
         head_kernel: The kernel of the head's first convolution.
         head_positions: Whether the head adds sinusoids of the frame index.
@@ -55,6 +56,7 @@ class ModelConfig:
     skip: bool = True
     skip_absent: Literal["zeros", "learned"] = "zeros"
     synchrony: bool = False
+    face_synchrony: bool = False
     head_dim: int = 128
     head_heads: int = 8
     head_ffn_dim: int = 512
@@ -85,7 +87,7 @@ class ModelConfig:
         for name in ("dim", "depth", "heads", "head_dim", "head_heads", "head_ffn_dim", "head_kernel"):
             if type(value := getattr(self, name)) is not int or value < 1:
                 raise InputError(f"{name} is {value!r}; it must be a positive whole number")
-        for name in ("learn_slopes", "skip", "synchrony", "head_positions"):
+        for name in ("learn_slopes", "skip", "synchrony", "face_synchrony", "head_positions"):
             if not isinstance(value := getattr(self, name), bool):
                 raise InputError(f"{name} is {value!r}; it must be true or false")
         for width, heads in (("dim", "heads"), ("head_dim", "head_heads")):

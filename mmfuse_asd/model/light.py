@@ -1,13 +1,14 @@
-"""The light encoders of the ``small`` preset: convolutions over log-mel frames and over lip geometry."""
+"""The light encoders of the ``small`` preset: convolutions over log-mel frames, lip geometry and facial motion."""
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
 from mmfuse_asd.model.config import ModelConfig
+from mmfuse_asd.model.encoders import flow
 from mmfuse_asd.model.encoders.base import Encoder
 from mmfuse_asd.model.encoders.logmel import HOP, WINDOW, LogMel
-from mmfuse_asd.model.layers import zero_absent
+from mmfuse_asd.model.layers import unpack, zero_absent
 from mmfuse_asd.preprocessing import LANDMARK_POINTS, RIGID_POINTS, Preprocessing
 
 # FaceMesh's lip and jaw points: those on one side, their mirror images in the same order, and those on the midline.
@@ -16,6 +17,8 @@ _RIGHT = (291, 375, 321, 405, 314, 409, 270, 269, 267, 308, 324, 318, 402, 317, 
 _MIDDLE = (17, 0, 14, 13, 18, 200, 199, 175, 152, 164)
 # Tokens on each side over which a mean is taken out. It removes the voice, the room and the shape of the face.
 _REACH = 25
+# Frames whose flow is found at once: few enough for a CPU's cache, many enough to fill a GPU.
+_CPU_CHUNK, _GPU_CHUNK = 96, 4096
 
 
 class LogMelEncoder(Encoder):
@@ -100,6 +103,56 @@ class LandmarkEncoder(Encoder):
         return self.trunk(x.to(self.trunk.enter.weight.dtype), mask)
 
 
+class MotionEncoder(Encoder):
+    """Features of how the lower face moves in the picture. It needs no mesh, so it also sees a face in profile.
+
+    It reads optical flow, since an hour of video has too few faces to learn their looks from.
+
+    Args:
+        width: The size of a feature vector.
+        hidden, depth: The width and number of the residual convolutions over time.
+        dropout: Inside the residual convolutions.
+        augment: In training mode, mirror and shift each clip, and vary how far it moves.
+    """
+
+    reads = "face"
+
+    def __init__(
+        self, width: int = 48, hidden: int = 96, depth: int = 2, dropout: float = 0.0, augment: bool = False
+    ) -> None:
+        super().__init__()
+        self.width, self.augment = width, augment
+        self.flow = flow.Flow()
+        self.stem = nn.Sequential(
+            nn.Conv2d(flow.CHANNELS, 16, (4, 4), 2, 1), nn.ReLU(), nn.Conv2d(16, 32, (4, 3), (2, 1), (1, 0))
+        )
+        self.trunk = _Trunk(32 * flow.ROWS // 4, hidden, width, depth, dropout)
+
+    def forward(self, inputs: Tensor, mask: Tensor) -> Tensor:
+        with torch.autocast(inputs.device.type, enabled=False):
+            maps = self._maps(inputs, mask)
+            if self.training and self.augment:
+                maps = _other_view(maps)
+        maps = maps[mask].clamp(-3, 3).to(self.trunk.enter.weight.dtype)  # Cuts and hands would drown the lips.
+        # In a turned face the mouth may lie anywhere from left to right, but its height stays.
+        x = self.stem(maps.contiguous(memory_format=torch.channels_last)).relu().mean(3).flatten(1)
+        return self.trunk(unpack(x, mask), mask)
+
+    def _maps(self, crops: Tensor, mask: Tensor) -> Tensor:
+        """Return the flow that leads to each frame, or zeros where the frame before is absent."""
+        frames, maps = crops.flatten(0, 1), []
+        size = _CPU_CHUNK if crops.is_cpu else _GPU_CHUNK
+        for start in range(0, len(frames), size):
+            part = frames[max(start - 1, 0) : start + size].float()
+            if part.shape[1:] != (flow.SIDE, flow.SIDE):
+                part = F.interpolate(part[:, None], flow.SIDE, mode="bilinear", antialias=True)[:, 0]
+            part = part - part.mean((1, 2), keepdim=True)
+            part = part / (part.square().mean((1, 2), keepdim=True) + 16).sqrt()
+            part = part if start else torch.cat([part[:1], part])
+            maps.append(self.flow(part))
+        return zero_absent(torch.cat(maps).unflatten(0, mask.shape), mask & F.pad(mask, (1, 0))[:, :-1])
+
+
 class _Trunk(nn.Module):
     """Residual convolutions of kernel 3. As linear layers over stacked frames they train faster on a CPU."""
 
@@ -176,6 +229,18 @@ def _other_face(motion: Tensor) -> Tensor:
     shapes = motion.flatten(0, 1)[torch.randint(clips * frames, (clips, frames), device=motion.device)]
     slow = F.interpolate(shapes[:, ::12].mT, frames, mode="linear").mT  # Smiles and turns of the head.
     return motion + 0.5 * jitter**3 * (normal(frames, width) + shapes * normal(frames, 1)) + drift**2 * slow
+
+
+def _other_view(maps: Tensor) -> Tensor:
+    clips, _, channels, rows, columns = maps.shape
+    flip, up, aside = torch.rand(3, clips, 1, 1, device=maps.device)
+    gain = (0.25 * torch.randn(clips, 1, 1, device=maps.device) + 0.15 * torch.randn_like(maps[:, 0, :, :1, 0])).exp()
+    gain[:, :1] *= (flip - 0.5).sign()
+    row = (torch.arange(rows, device=maps.device)[:, None] + 3 * up - 1.5).round().clamp(0, rows - 1)
+    across = (torch.arange(columns, device=maps.device) - (columns - 1) / 2) * (flip - 0.5).sign()
+    column = (across + (columns - 1) / 2 + 3 * aside - 1.5).round().clamp(0, columns - 1)
+    index = (row * columns + column).long().view(clips, 1, 1, -1).expand(-1, maps.shape[1], channels, -1)
+    return (maps.flatten(3).gather(3, index) * gain[:, None]).view_as(maps)
 
 
 SMALL = ModelConfig(

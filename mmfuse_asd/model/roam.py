@@ -18,6 +18,7 @@ from mmfuse_asd.model.encoders.base import Encoder, PretrainedEncoder, build_enc
 from mmfuse_asd.model.head import Head
 from mmfuse_asd.model.inputs import check_audio_start, check_frames, check_times, check_waveform, full_mask
 from mmfuse_asd.model.layers import unpack, zero_absent
+from mmfuse_asd.model.synchrony import Synchrony, joined, signature
 from mmfuse_asd.model.tensors import check_tensors, fingerprint
 from mmfuse_asd.preprocessing import SAMPLE_RATE
 
@@ -61,8 +62,6 @@ class ROAMASD(nn.Module):
         self._streams = list(encoders)
         self.synchrony = None
         if config.synchrony:
-            from mmfuse_asd.model.synchrony import Synchrony
-
             self.synchrony = Synchrony(config.dim)
             self._streams.append("sync")
         self.fusion = _fusion(self._streams, config)
@@ -201,8 +200,8 @@ class ROAMASD(nn.Module):
         if "audio" in tokens:
             check_audio_start(tokens["audio"], times, frame_mask)
             tokens["audio"] = _audio_per_clip(tokens["audio"], audio_index, len(times))
-        if self.synchrony is not None and "audio" in tokens and "mouth" in tokens:
-            tokens["sync"] = self.synchrony(tokens["audio"], tokens["mouth"])
+        if self.synchrony is not None and "audio" in tokens and (lips := self.lip_views(tokens)):
+            tokens["sync"] = self.synchrony(tokens["audio"], joined(*lips))
         x = self.fusion(tokens, query_times=times, query_mask=frame_mask)
         if self.config.skip:
             x = torch.cat([*self._skips(tokens, times, x), x], -1)
@@ -210,6 +209,22 @@ class ROAMASD(nn.Module):
         if self.training:
             logits = logits + self._idle_parameters(tokens)
         return zero_absent(logits, frame_mask)
+
+    def signatures(self, streams: Mapping[str, Stream]) -> tuple[Stream, Stream] | None:
+        """Return the voice and the lips of encoded streams as unit vectors, whose dot product says how well they fit.
+
+        The result is None if the model has no ``synchrony``, or if one of the two is absent.
+        """
+        tokens = {name: self._project(name, stream) for name, stream in streams.items()}
+        if self.synchrony is None or "audio" not in tokens or not (views := self.lip_views(tokens)):
+            return None
+        voice, lips = tokens["audio"], joined(*views)
+        voice.features, lips.features = signature(voice), signature(lips)
+        return voice, lips
+
+    def lip_views(self, streams: Mapping[str, Stream]) -> list[Stream]:
+        """Return those of the streams that are compared with the voice."""
+        return [streams[name] for name in (_VISUAL if self.config.face_synchrony else ["mouth"]) if name in streams]
 
     def _project(self, name: str, stream: Stream) -> Stream:
         projected = copy.copy(stream)

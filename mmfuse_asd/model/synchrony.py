@@ -30,8 +30,8 @@ class Synchrony(nn.Module):
         """Return ``dim`` features at the mouth's frames, present where both streams are."""
         audio = resample(audio, mouth.times, max_gap=_MAX_GAP)
         both = audio.present & mouth.present
-        voice = F.pad(_signature(audio.masked(both)).detach(), (0, 0, MAX_LAG, MAX_LAG)).unfold(1, 2 * MAX_LAG + 1, 1)
-        similarity = (_signature(mouth).detach()[..., None] * voice).sum(2)  # [B, T, lags]
+        voice = F.pad(signature(audio.masked(both)).detach(), (0, 0, MAX_LAG, MAX_LAG)).unfold(1, 2 * MAX_LAG + 1, 1)
+        similarity = (signature(mouth).detach()[..., None] * voice).sum(2)  # [B, T, lags]
         counts = torch.cat([sum_around(both[..., None].float(), *span) for span in _SPANS], -1).clamp(min=1)
         sums = torch.stack([sum_around(similarity, *span) for span in _SPANS], 2)  # [B, T, spans, lags]
         belief = sums[:, :, -1:].softmax(-1)
@@ -51,7 +51,7 @@ def contrastive_loss(audio: Stream, mouth: Stream, lags: Tensor, paired: Tensor)
     """
     audio = resample(audio, mouth.times + lags.to(mouth.times.device)[:, None], max_gap=_MAX_GAP)
     paired = paired & audio.present & mouth.present
-    voice, lips = _signature(audio)[paired], _signature(mouth)[paired]
+    voice, lips = signature(audio)[paired], signature(mouth)[paired]
     total = voice[:0].sum()
     # Groups of neighbouring frames keep the cost linear and hold the hardest rivals: the same face and voice.
     for ours, theirs in zip(voice.split(256), lips.split(256), strict=True):
@@ -60,7 +60,15 @@ def contrastive_loss(audio: Stream, mouth: Stream, lags: Tensor, paired: Tensor)
     return total / max(len(voice), 1)
 
 
-def _signature(stream: Stream) -> Tensor:
+def joined(first: Stream, *others: Stream) -> Stream:
+    """Add streams on the same frames. The length of a feature vector can then say how sure its encoder is."""
+    for other in others:
+        features = zero_absent(first.features, first.present) + zero_absent(other.features, other.present)
+        first = Stream(features, first.times, mask=first.present | other.present)
+    return first
+
+
+def signature(stream: Stream) -> Tensor:
     """Two thirds of the features are compared. The rest stay free to say whether there is speech or motion at all."""
     compared = stream.features[..., : 2 * stream.features.shape[2] // 3]
     return F.normalize(zero_absent(compared, stream.present).float(), dim=-1)

@@ -40,6 +40,8 @@ class Splice(_Section):
         unseen: The chance of the role in which the face is hidden while a voice is heard.
         mute: The chance of the role in which the face talks and only noise is heard.
         audio_gap: The chance that a stretch of a clip has no sound at all.
+        low_rate: The chance that a clip is shown as if filmed at a lower frame rate, down to 8 a second.
+        live: The chance that a clip ends as a live session's window does.
         crosstalk: The chance that more voices are heard while a role lasts.
         crosstalk_snr: The level of the role's own sound over theirs, in dB.
     """
@@ -53,6 +55,8 @@ class Splice(_Section):
     unseen: Chance = 0.1
     mute: Chance = 0.05
     audio_gap: Chance = 0.1
+    low_rate: Chance = 0.0
+    live: Chance = 0.0
     crosstalk: Chance = 0.5
     crosstalk_snr: Range = (-8.0, 15.0)
 

@@ -20,7 +20,7 @@ from mmfuse_asd.data.store import Store
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.evaluation.evaluate import figures, predict
 from mmfuse_asd.model import ROAMASD, to_device
-from mmfuse_asd.model.synchrony import contrastive_loss
+from mmfuse_asd.model.synchrony import contrastive_loss, joined
 from mmfuse_asd.training.batches import Batches
 from mmfuse_asd.training.calibration import fit_calibration
 from mmfuse_asd.training.config import TrainConfig
@@ -96,8 +96,11 @@ class Training(lightning.LightningModule):
             loss = total / (labels >= 0).sum().clamp(min=1)
         else:
             loss = sum((parameter.flatten()[:0].sum() for parameter in self.parameters()), loss)  # DDP waits for all.
-        if self.config.contrastive and "audio" in streams and "mouth" in streams:
-            contrast = contrastive_loss(streams["audio"], streams["mouth"], batch["lags"], labels == 1)
+        if self.config.contrastive and "audio" in streams and (views := model.lip_views(streams)):
+            # Each view must do alone, too, or the weaker one would lean on the other.
+            views += [joined(*views)] if len(views) > 1 else []
+            losses = [contrastive_loss(streams["audio"], view, batch["lags"], labels == 1) for view in views]
+            contrast = torch.stack(losses).mean()
         self._losses.append(torch.stack([loss, contrast]).detach())
         return self.config.cross_entropy * loss + self.config.contrastive * contrast
 

@@ -85,9 +85,10 @@ def _build_model(config: TrainConfig) -> ROAMASD:
         reset_calibration(model)
     else:
         model = ROAMASD(ModelConfig.preset(config.preset or "paper", **config.model))
-    widths = {model.encoders[name].width if name in model.encoders else None for name in ("audio", "mouth")}
+    compared = ["audio", "mouth", *(["face"] if model.config.face_synchrony and model.config.face else [])]
+    widths = {model.encoders[name].width if name in model.encoders else None for name in compared}
     if config.contrastive and widths != {model.config.dim}:
-        raise InputError(f"contrastive needs audio and mouth encoders that both have the width dim={model.config.dim}")
+        raise InputError(f"contrastive needs {' and '.join(compared)} encoders of the width dim={model.config.dim}")
     if config.precision == "bf16-mixed":
         model.use_bfloat16()
     return model.train()

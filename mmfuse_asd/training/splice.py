@@ -9,13 +9,15 @@ import numpy as np
 
 from mmfuse_asd.clips import Clip
 from mmfuse_asd.data.store import StoredTrack
-from mmfuse_asd.preprocessing import SAMPLE_RATE
+from mmfuse_asd.preprocessing import SAMPLE_RATE, VISUAL_INPUTS
+from mmfuse_asd.scoring.trailing import MIRRORED
 from mmfuse_asd.training.augment import mix
 from mmfuse_asd.training.config import Splice
 
 # A track's own voice counts as another's when it is taken this many seconds away.
 _LEAST_SHIFT = 0.5
 _SHORTEST_REST = 6  # frames
+_LOWEST_RATE = 8  # frames a second
 _CLEAR_VOICE = 6.0  # dB above the others
 _MURMUR = 8  # voices, of which none can be made out
 
@@ -81,7 +83,12 @@ class Splicer:
             seen = np.abs(np.arange(len(audio)) - middle) > reach
         times = np.arange(frames) / self.rate
         clip = replace(Clip.join(pieces), times=times, audio=audio, audio_seen=seen, audio_start=0.0)
-        return clip, np.concatenate(labels), round(lag * self.rate) / self.rate
+        joined = np.concatenate(labels)
+        if settings.low_rate and rng.random() < settings.low_rate:
+            clip = _at_lower_rate(clip, _log_uniform((_LOWEST_RATE / self.rate, 1), rng))
+        if settings.live and rng.random() < settings.live:
+            clip, joined = _with_mirrored_end(clip, joined, min(round(MIRRORED * self.rate), (frames - 1) // 2))
+        return clip, joined, round(lag * self.rate) / self.rate
 
     def _draw_track(self, rng: np.random.Generator) -> _Track:
         return self.tracks[np.searchsorted(self.shares, rng.random() * self.shares[-1])]
@@ -115,17 +122,42 @@ class Splicer:
         return piece, np.zeros_like(labels), _sound(donor, elsewhere, seconds, samples)
 
     def _frames(self, track: _Track, times: np.ndarray) -> tuple[Clip, np.ndarray]:
-        """Return the picture at any times: the nearest crops, and landmarks between the two nearest."""
+        """Return the picture at any times: a blend of the two nearest frames, since repeats would be jerks."""
         _, clip, labels = track
         position = np.interp(times, clip.times, np.arange(len(clip)))
-        before, nearest, after = (rounding(position).astype(int) for rounding in (np.floor, np.rint, np.ceil))
-        piece = replace(clip.frames(nearest), audio=None)
-        if clip.landmarks is not None and clip.landmarks_seen is not None:
-            share = (position - before).astype(np.float32)[:, None, None]
-            piece.landmarks = clip.landmarks[before] * (1 - share) + clip.landmarks[after] * share
-            piece.landmarks_seen = clip.landmarks_seen[before] & clip.landmarks_seen[after]
+        piece, nearest = replace(_between(clip, position, VISUAL_INPUTS), audio=None), np.rint(position).astype(int)
         in_hole = np.abs(clip.times[nearest] - times) > 1 / self.rate
         return piece, np.where(in_hole, -1, labels[nearest])
+
+
+def _between(clip: Clip, position: np.ndarray, blended: Sequence[str]) -> Clip:
+    """Return the frames at fractional positions: the nearest, or of the ``blended`` inputs a mix of two."""
+    before, nearest, after = (rounding(position).astype(int) for rounding in (np.floor, np.rint, np.ceil))
+    result, share = clip.frames(nearest), (position - before).astype(np.float32)[:, None, None]
+    for name in blended:
+        if (values := getattr(clip, name)) is not None:
+            first, seen = values[before].astype(np.float32), getattr(clip, f"{name}_seen")
+            setattr(result, name, (first + share * (values[after] - first)).astype(values.dtype))
+            setattr(result, f"{name}_seen", seen[before] & seen[after])
+    return result
+
+
+def _at_lower_rate(clip: Clip, share: float) -> Clip:
+    """Keep a share of the frames, and fill the rest in as detection does: crops repeat, and landmarks glide."""
+    kept = np.unique(np.arange(0, len(clip) - 0.5, 1 / share).round().astype(int))
+    position = np.interp(np.arange(len(clip)), kept, np.arange(len(kept)))
+    return replace(_between(clip.frames(kept), position, ["landmarks"]), times=clip.times)
+
+
+def _with_mirrored_end(clip: Clip, labels: np.ndarray, count: int) -> tuple[Clip, np.ndarray]:
+    """Let the last frames play those before them backwards, unlabelled, as a live session stands in for the future."""
+    assert clip.audio is not None and clip.audio_seen is not None
+    newest = len(clip) - 1 - count
+    order = newest - np.abs(np.arange(len(clip)) - newest)
+    heard = round(clip.times[newest] * SAMPLE_RATE) + 1
+    audio, seen = (np.pad(x[:heard], (0, len(x) - heard), "reflect") for x in (clip.audio, clip.audio_seen))
+    mirrored = replace(clip.frames(order), times=clip.times, audio=audio, audio_seen=seen)
+    return mirrored, np.where(np.arange(len(clip)) > newest, -1, labels)
 
 
 def _draw_start(track: _Track, seconds: float, rng: np.random.Generator) -> float:
@@ -141,9 +173,12 @@ def _resting(track: _Track, steps: np.ndarray, rng: np.random.Generator) -> np.n
     times = track.clip.times
     edges = np.flatnonzero(np.diff(track.labels == 0, prepend=False, append=False)).reshape(-1, 2)
     pauses = edges[edges[:, 1] - edges[:, 0] >= _SHORTEST_REST]
-    if len(pauses) and rng.random() < 0.7:
-        first, stop = pauses[rng.integers(len(pauses))]
-        low, high, speed = times[first], times[stop - 1], rng.uniform(0.2, 1)
+    if len(pauses) and rng.random() < 0.8:
+        lengths = np.diff(pauses)[:, 0]
+        first, stop = rng.choice(pauses, p=lengths / lengths.sum())
+        low, high = times[first], times[stop - 1]
+        # The lips still move in a breath between words. In a longer pause the face listens.
+        speed = rng.uniform(0.2, 1) if high - low < 1 else rng.uniform(0.7, 1.2)
     else:
         low, high, speed = times[0], times[-1], 0.15 * rng.random() ** 2
     length = high - low

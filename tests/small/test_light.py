@@ -5,11 +5,14 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from runs import LIGHT, light_model
+from scipy.ndimage import gaussian_filter, map_coordinates
 from scipy.spatial.transform import Rotation
 from tiny import random_clip
 
 from mmfuse import Stream
 from mmfuse_asd.model import ROAMASD, collate
+from mmfuse_asd.model.encoders.flow import Flow
 from mmfuse_asd.model.synchrony import MAX_LAG, Synchrony, contrastive_loss
 
 
@@ -72,3 +75,35 @@ def test_the_contrastive_loss_pairs_frames_across_the_given_lag():
     assert contrastive_loss(audio, mouth, lags, paired) < 0.1
     assert contrastive_loss(audio, mouth, -lags, paired) > 3
     assert contrastive_loss(audio, mouth, lags, ~paired) == 0
+
+
+def texture(shift=(0, 0), jaw=0.0):
+    """A smooth random picture, moved as a whole, whose lowest quarter moves down by `jaw` more."""
+    image = gaussian_filter(np.random.default_rng(0).normal(size=(64, 64)), 2)
+    y, x = np.mgrid[8:56, 8:56].astype(float)
+    moved = map_coordinates(image / image.std(), [y - shift[1] - jaw * (y >= 44), x - shift[0]])
+    return torch.tensor(moved, dtype=torch.float32)[None]
+
+
+@given(right=st.floats(-1.5, 1.5), down=st.floats(-1.5, 1.5), jaw=st.sampled_from([-0.6, 0.6]))
+def test_flow_follows_the_jaw_and_not_the_box(right, down, jaw):
+    rows = Flow()(torch.cat([texture(), texture((right, down), jaw)]))[0, 1, :, 2:-2].mean(1) / 5
+    assert (rows[11:14].mean() - rows[5:8].mean()) / jaw == pytest.approx(0.7, abs=0.35)
+    left_over = Flow()(torch.cat([texture(), texture((right, down))]))[0, :2, 2:-2, 2:-2].abs().mean() / 5
+    assert left_over < 0.1, "of a pixel"
+
+
+def test_signatures_come_from_either_view_and_from_the_face_only_if_the_model_says_so():
+    model = ROAMASD(light_model(face={"name": "motion", **LIGHT}, face_synchrony=True), pretrained=False).eval()
+    clip = random_clip(12)
+    clip.landmarks_seen[:4] = clip.face_seen[2:6] = False
+    batch = collate([clip], model.config)
+    audio = model.encode_audio(*(batch.pop(name) for name in ("waveform", "audio_start", "audio_mask")))
+    streams = audio | model.encode_video(**batch)
+    voice, lips = model.signatures(streams)
+    assert lips.present[0].tolist() == [True] * 2 + [False] * 2 + [True] * 8
+    for stream in (voice, lips):
+        torch.testing.assert_close(stream.features.norm(dim=-1), stream.present.float())
+    assert model.signatures(audio) is None
+    model.config = model.config.override(face_synchrony=False)
+    assert torch.equal(model.signatures(streams)[1].present, streams["mouth"].present)

@@ -154,3 +154,23 @@ def test_data_that_cannot_train_is_refused(tmp_path):
         videos = {"v": [(random_clip(PLAIN.preprocessing, 9), np.full(9, label))]}
         with pytest.raises(InputError, match=message):
             Batches(quick_config(write_store(tmp_path / str(label), PLAIN.preprocessing, videos), PLAIN), PLAIN)
+
+
+WHOLE = {"speed": [1, 1], "piece": [2, 2], "seconds": [2, 2]}
+
+
+def test_a_lower_frame_rate_loses_frames_and_keeps_the_sync(tmp_path):
+    batches = clock_batches(tmp_path, 0, low_rate=1, **WHOLE)
+    track = batches.splicers[0].tracks[0].clip
+    track.landmarks[:, 1] = np.random.default_rng(0).normal(size=(200, 1))
+    clips = list(rows(batches, 3))
+    assert all((clip["mouth"][:46, 0, 0] - clip["waveform"][: 46 * 640 : 640]).abs().max() < 0.002 for clip in clips)
+    filled_in = [float((clip["mouth"][:, 1, 0].diff(n=2).abs() < 1e-5).float().mean()) for clip in clips]
+    assert min(filled_in) < 0.2 and 0.55 < max(filled_in) < 0.75
+
+
+def test_a_live_ending_mirrors_picture_and_sound_and_is_not_labelled(tmp_path):
+    for clip in rows(clock_batches(tmp_path, 0, live=1, **WHOLE), 1):
+        seen = clip["mouth"][:, 0, 0]
+        assert torch.equal(seen[38:], seen[25:37].flip(0)) and (seen - clip["waveform"][::640]).abs().max() < 0.002
+        assert (clip["labels"][38:] == -1).all() and (clip["labels"][:38] >= 0).all()

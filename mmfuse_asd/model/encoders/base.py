@@ -61,6 +61,7 @@ _BUILT_IN = {
     "auto_avsr": "mmfuse_asd.model.mouth:MouthEncoder",
     "logmel": "mmfuse_asd.model.light:LogMelEncoder",
     "landmarks": "mmfuse_asd.model.light:LandmarkEncoder",
+    "motion": "mmfuse_asd.model.light:MotionEncoder",
 }
 _registered: dict[str, type[Encoder]] = {}
 
