@@ -29,6 +29,7 @@ SHARED_MEMORY = {80: 163 * 1024, 86: 99 * 1024, 89: 99 * 1024, 90: 227 * 1024, 1
 # What each variant turns on. Between them they take both sides of every compile-time branch.
 VARIANTS = {
     "op": {"rope", "order"},
+    "masked-op": {"rope", "order", "mask"},
     "layer": {"rope", "mask"},
     "everything": {"rope", "order", "mask", "cross", "window", "slopes"},
     "packed": {"rope", "mask", "packed"},
@@ -66,6 +67,9 @@ def compile_step(card: int, dtype: torch.dtype, dim: int, features: set[str], sh
     clocks = backend.clock_arguments(queries if "cross" in features else keys, keys, window)
     inputs = (q, k, k, torch.ones(heads * group), *clocks, 0.125)
     with mock.patch.object(triton.JITFunction, "run", compile_only):
+        if "order" in features and "window" not in features:
+            mask = times == 0 if "mask" in features else None
+            launch.timeline(times, mask, torch.ones(heads), torch.ones(dim // 2, dtype=torch.float64))
         out, lse = launch.forward(*inputs)
         launch.backward("slopes" in features, out, lse if "lse" in features else None, out, lse, *inputs)
     return compiled
@@ -83,6 +87,13 @@ def resources(kernel) -> dict[str, int]:
     return {"registers": registers, "spilled": stack, "shared": kernel.metadata.shared, "waits": waits}
 
 
+def faults_of(used: dict[str, dict[str, int]], card: int, dtype: torch.dtype) -> list[str]:
+    """Say what is wrong with kernels that use these :func:`resources`."""
+    faults = [f"{name} spills" for name, u in used.items() if u["spilled"]]
+    faults += [f"{name} does not fit" for name, u in used.items() if u["shared"] > SHARED_MEMORY[card]]
+    return faults + [f"{name} does not prefetch" for name, u in used.items() if u["waits"] and dtype != torch.float32]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
     parser.add_argument("--cards", nargs="+", type=int, default=[80, 86, 90], choices=SHARED_MEMORY)
@@ -98,9 +109,7 @@ def main() -> None:
         used = {name: resources(kernel) for name, kernel in kernels.items()}
         cells = (f"{name} {u['registers']}/{u['spilled']}/{u['shared'] // 1024}" for name, u in used.items())
         print(f"{case:32}", "  ".join(cells), flush=True)
-        faults += [f"{case}: {name} spills" for name, u in used.items() if u["spilled"]]
-        faults += [f"{case}: {name} does not fit" for name, u in used.items() if u["shared"] > SHARED_MEMORY[card]]
-        faults += [f"{case}: {name} does not prefetch" for name, u in used.items() if u["waits"] and dtype != "float32"]
+        faults += [f"{case}: {fault}" for fault in faults_of(used, card, getattr(torch, dtype))]
         for shape in ((1, 1, 1), (16, 3, 64), (3, 16, 17)):
             if compile_step(*setting, shape) != kernels:
                 faults.append(f"{case}: shape {shape} compiles again")

@@ -97,9 +97,10 @@ def require(holds: Tensor, message: str) -> None:
         return
     if under_torch_func():  # `vmap` has no verdict for one sample, so all are checked at once
         holds = torch.func.debug_unwrap(holds)
+    holds = holds.all() if holds.ndim else holds
     if torch.compiler.is_compiling() or holds.device.type in ("cuda", "meta"):
-        torch._assert_async(holds.all(), assertion_text(message))
-    elif not holds.all():
+        torch._assert_async(holds, assertion_text(message))
+    elif not holds:
         raise ValueError(message)
 
 

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from mmfuse import backends
 from mmfuse.checks import check_device, check_mask, check_positive, check_shape, check_tensor, check_window, require
-from mmfuse.clock import Stamps, align, check_times, clock_device
+from mmfuse.clock import RESOLUTION, Stamps, align, check_times, clock_device
 from mmfuse.timeline import Attend, Window
 from mmfuse.timing import check_frequencies, compute_dtype, wide
 
@@ -78,12 +78,23 @@ class PreparedAttention:
         if kind in self._built:
             return self._built[kind]
 
+        slopes, frequencies = _rates(self._slopes, self._frequencies, heads, dim, wide(dtype), device)
+        scale = int(dim) ** -0.5 if self._scale is None else float(self._scale)
         keys, queries = self._keys, self._queries
+        extras = (keys.offsets, queries.times, queries.mask, self._window)
+        # The compiler fuses the small calls below by itself.
+        if backend == "triton" and all(x is None for x in extras) and not torch.compiler.is_compiling():
+            assert keys.times is not None
+            attend, valid = backends.triton.prepare_plain(keys.times, keys.mask, slopes, frequencies, scale)
+            require(valid, _invalid_clock(keys.times.dtype))
+            self._built[kind] = _Built(attend, None, None)
+            return self._built[kind]
+
         if queries.times is None and queries.mask is not None:
             queries = keys._replace(mask=queries.mask if keys.mask is None else queries.mask & keys.mask)
         elif queries.times is None:
             queries = keys
-        slopes, frequencies, pace = _rates(self._slopes, self._frequencies, heads, dim, wide(dtype), device)
+        pace = _pace(slopes, frequencies)
         stamps = [_stamps("", keys, device)] + ([] if queries is keys else [_stamps("query_", queries, device)])
         samples = 1 if keys.offsets is None else keys.offsets.shape[0] - 1
         clocks, rounding = align(
@@ -91,7 +102,7 @@ class PreparedAttention:
         )
         window = None if self._window is None else Window(*self._window, rounding)
         masked = keys.mask is not None or queries.mask is not None
-        plan = backends.Plan(backend, shape, dtype, device, slopes, frequencies, window, self._scale, masked=masked)
+        plan = backends.Plan(backend, shape, dtype, device, slopes, frequencies, window, scale, masked=masked)
         timelines = [
             plan.timeline(clock, part.mask is not None, part.samples, samples)
             for clock, part in zip(clocks, stamps, strict=True)
@@ -166,8 +177,8 @@ def _checked(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
 
 def _rates(
     slopes: Tensor | None, frequencies: Tensor | None, heads: int, dim: int, dtype: torch.dtype, device: torch.device
-) -> tuple[Tensor, Tensor | None, Tensor]:
-    """Check slopes and frequencies and put them in place. The largest of them stands in for ``1 / time_unit``."""
+) -> tuple[Tensor, Tensor | None]:
+    """Check slopes and frequencies and put them in place."""
     cpu, cuda = torch.device("cpu"), device.type == "cuda"
     if slopes is None:
         slopes = torch.zeros(heads, dtype=dtype, device=device)
@@ -175,17 +186,31 @@ def _rates(
     check_shape(f"slopes for {heads} heads", slopes, (heads,))
     check_device("slopes", slopes, device, cpu)
     slopes = slopes.to(dtype).to(device, non_blocking=cuda)
-    rates = slopes.detach().to(clock_device(device))
     if frequencies is not None:
         check_frequencies(frequencies, dim)
         check_device("frequencies", frequencies, device, cpu)
         if frequencies.requires_grad and torch.is_grad_enabled():
             raise ValueError("frequencies require a gradient, but none is computed for them; detach them")
-        frequencies = frequencies.to(rates.device, non_blocking=cuda)
-        rates = torch.cat((rates, frequencies))
-    pace = rates.abs().amax()
+        frequencies = frequencies.to(clock_device(device), torch.float64, non_blocking=cuda)
+    return slopes, frequencies
+
+
+def _pace(slopes: Tensor, frequencies: Tensor | None) -> Tensor:
+    """The largest slope or frequency, which stands in for ``1 / time_unit``."""
+    rates = slopes.detach().to(clock_device(slopes.device))
+    pace = (rates if frequencies is None else torch.cat((rates, frequencies))).abs().amax()
     require(pace < math.inf, "slopes and frequencies must be finite")
-    return slopes, frequencies, pace
+    return pace
+
+
+def _invalid_clock(dtype: torch.dtype) -> str:
+    """One message for all that the kernels check, short enough for an assertion on a GPU."""
+    if not dtype.is_floating_point:
+        return "times must not hold -2**63, which is NaT cast to int64, and slopes and frequencies must be finite"
+    return (
+        f"times must be finite where present and not too large for {dtype} to resolve 1/{RESOLUTION} of the time "
+        "unit (keep Unix times in float64 or int64), and slopes and frequencies must be finite"
+    )
 
 
 def _cleared(x: Tensor, mask: Tensor | None) -> Tensor:

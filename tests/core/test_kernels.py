@@ -1,5 +1,6 @@
 """What only the Triton kernels could get wrong."""
 
+import math
 import os
 import subprocess
 import sys
@@ -7,10 +8,15 @@ from pathlib import Path
 
 import pytest
 import torch
+from hypothesis import given
+from hypothesis import strategies as st
 from oracle import DEVICE, assert_exact, assert_same, formula, make_inputs, run
+from torch.utils._python_dispatch import TorchDispatchMode
 
-from mmfuse import JointFusion, ModalityDropout, Stream, joint_attention
+from mmfuse import JointFusion, ModalityDropout, Stream, joint_attention, prepare_attention, rope_frequencies
 from mmfuse.backends.triton import tiles
+from mmfuse.clock import Stamps, align
+from mmfuse.timing import rope_table
 
 pytest.importorskip("triton")
 needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
@@ -22,7 +28,7 @@ needs_gpu = pytest.mark.skipif(DEVICE.type != "cuda", reason="needs a GPU")
         "--cards 80 86 90 --dtypes bfloat16 --dims 64 --variants layer",
         "--cards 80 --dtypes float32 --dims 16 --variants bare",
         "--cards 86 --dtypes float32 --dims 128 --variants op",
-        "--cards 90 --dtypes float16 --dims 48 --variants everything",
+        "--cards 90 --dtypes float16 --dims 48 --variants packed-everything",
     ],
 )
 def test_kernels_compile_once_fit_the_card_and_do_not_spill(setting):
@@ -48,6 +54,98 @@ def test_tile_sizes_do_not_change_the_result(sizes, monkeypatch):
         monkeypatch.setitem(table, (4, 32), tiling)
     inputs = make_inputs(1, 1, 330, count=200, seconds=40)
     assert_exact(inputs | {"mask": torch.rand(1, 330) < 0.9, "window": (20, 3)}, "triton")
+
+
+class TorchCalls(TorchDispatchMode):
+    """Names every call that reaches torch's dispatcher, those within the kernels' operators included."""
+
+    def __init__(self):
+        super().__init__()
+        self.names = []
+
+    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
+        if operator.namespace == "mmfuse":
+            with self:
+                return operator._op_dk(torch._C.DispatchKey.CompositeExplicitAutograd, *args)
+        if operator is not torch.ops.aten.detach.default:  # how autograd saves an output while it is being watched
+            self.names.append(str(operator))
+        return operator(*args, **kwargs or {})
+
+
+def calls_beside_launches(function, monkeypatch):
+    monkeypatch.setattr("triton.runtime.jit.KernelInterface.__getitem__", lambda *_: lambda *_, **__: None)
+    with TorchCalls() as calls:
+        function()
+    return calls.names
+
+
+@pytest.mark.parametrize("masked", [False, True])
+@pytest.mark.parametrize("clock", [torch.float64, torch.float32, torch.int64])
+def test_a_plain_call_makes_at_most_12_torch_calls(clock, masked, monkeypatch):
+    # Meta tensors stand in for a GPU's. Slopes and frequencies are copied there, which counts.
+    monkeypatch.setattr("mmfuse.backends.resolve_backend", lambda backend, **_: "triton")
+    monkeypatch.setattr("mmfuse.prepared.compute_dtype", lambda x: x.dtype)
+    inputs = (
+        make_inputs() | {"times": torch.arange(70).to(clock)} | ({"mask": torch.rand(2, 70) < 0.8} if masked else {})
+    )
+    inputs |= {name: x.to("meta") for name, x in inputs.items() if name not in ("slopes", "frequencies")}
+    inputs["q"].requires_grad_()
+    names = calls_beside_launches(lambda: joint_attention(**inputs), monkeypatch)
+    assert "aten.sort.stable" in names and len(names) <= 12, names
+
+
+@pytest.mark.parametrize("packed", [False, True])
+def test_a_prepared_call_makes_at_most_4_torch_calls(packed, monkeypatch):
+    inputs = make_inputs(1, count=30) | {"mask": torch.rand(1, 70) < 0.8}
+    if packed:
+        inputs |= {"offsets": torch.tensor([0, 9, 70]), "query_offsets": torch.tensor([0, 20, 30])}
+    inputs = {name: x.to(DEVICE) for name, x in inputs.items()}
+    q, k, v = inputs.pop("q").requires_grad_(), inputs.pop("k")[:, :1], inputs.pop("v")[:, :1]
+    attend = prepare_attention(**inputs, window=(1, 0), backend="triton")
+    names = calls_beside_launches(lambda: attend(q, k, v, return_lse=True), monkeypatch)
+    assert 0 < len(names) <= 4, names
+
+
+@given(
+    clock=st.sampled_from([(torch.float64, 1.8e9), (torch.float32, -50), (torch.int64, 18 * 10**17), (torch.int32, 7)]),
+    count=st.sampled_from([70, 1, 2100]),
+    rows=st.sampled_from([(2,), (1,), ()]),
+    mask_columns=st.sampled_from([None, "all", 1]),
+)
+def test_the_kernels_make_the_timeline_that_torch_makes(clock, count, rows, mask_columns):
+    (dtype, origin), frequencies = clock, rope_frequencies(6, 0.04).to(DEVICE)
+    times = ((torch.rand(*rows, 2 * count, device=DEVICE).double() * 18_000).to(dtype) + origin)[..., ::2]
+    mask = mask_columns and torch.rand(2, count if mask_columns == "all" else 1, device=DEVICE) < 0.7
+    if mask is not None and rows == (2,):
+        times = times.where(mask, math.nan if dtype.is_floating_point else torch.iinfo(dtype).min)
+    found, order, lengths, *table, valid = torch.ops.mmfuse.triton_timeline(
+        times, mask, frequencies.float(), frequencies
+    )
+    expected = align([Stamps("times", times, mask, dtype)], 25.0)[0][0].sort(stable=True)
+    assert valid and torch.equal(found, expected.values) and torch.equal(order, expected.indices)
+    assert lengths is None if mask is None else torch.equal(lengths, found.isfinite().sum(1))
+    wanted = rope_table(found.nan_to_num(posinf=0.0), frequencies, torch.float64, DEVICE)
+    torch.testing.assert_close([x.double() for x in table], wanted, atol=3.1e-8, rtol=0)
+
+
+@pytest.mark.skipif(DEVICE.type == "cuda", reason="a failed assertion ends the process's use of the GPU")
+@pytest.mark.parametrize(
+    ("name", "value", "message"),
+    [
+        ("times", torch.tensor(math.nan).double(), "times must be finite"),
+        ("times", torch.tensor(-math.inf).double(), "times must be finite"),
+        ("times", torch.tensor(21_000.0), "too large for torch.float32"),
+        ("times", torch.tensor(-(2**63)), "NaT"),
+        ("slopes", torch.tensor(math.nan), "slopes and frequencies must be finite"),
+        ("frequencies", torch.tensor(math.inf), "slopes and frequencies must be finite"),
+    ],
+)
+def test_the_kernels_notice_one_bad_time_or_rate(name, value, message):
+    inputs = make_inputs()
+    inputs[name] = inputs[name].to(value.dtype)
+    inputs[name].view(-1)[-1] = value
+    with pytest.raises(ValueError, match=message):
+        joint_attention(**inputs, backend="triton")
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])

@@ -4,7 +4,7 @@ import math
 
 import pytest
 import torch
-from oracle import DEVICE, assert_exact, make_inputs, run
+from oracle import DEVICE, assert_exact, assert_same, formula, make_inputs, run
 
 from mmfuse import joint_attention
 
@@ -15,6 +15,14 @@ def spread(**changes):
     """One head over 52 s, so steep that ordinary keys matter for about 6 s."""
     inputs = make_inputs(1, 1, LENGTH) | {"times": torch.arange(LENGTH).double() / 10, "frequencies": None}
     return inputs | changes
+
+
+def assert_exact_but_for_rounding(inputs, dtype, largest_score):
+    """Allow the kernels to round their results to `dtype`, and their scores to float32."""
+    pytest.importorskip("triton")
+    inputs = inputs | {name: inputs[name].to(dtype) for name in "qkv"}
+    tolerance = 4 * (torch.finfo(dtype).eps + largest_score * torch.finfo(torch.float32).eps)
+    assert_same(run(joint_attention, inputs, dtype, backend="triton"), run(formula, inputs, torch.float64), tolerance)
 
 
 @pytest.mark.parametrize(("query", "key"), [(3, 515), (515, 3)])
@@ -32,6 +40,37 @@ def test_near_keys_that_all_score_low_let_far_keys_win(backend):
     inputs["q"][..., 0] = 8.0
     inputs["k"][:, :, 40:, 0] = -8.0
     assert_exact(inputs, backend)
+
+
+@pytest.mark.parametrize(
+    ("dtype", "rise", "value"),
+    [
+        (torch.float32, 15, 1.0),  # the peak of the near keys can stay
+        (torch.float32, 80, 1.0),
+        (torch.float32, 3000, 1.0),  # the weight overflows
+        (torch.float32, 15, 1e33),  # only the weighted value does
+        (torch.float16, 10, 1.0),
+        (torch.float16, 12, 1.0),  # the weight passes 65,504
+        (torch.float16, 10, 1000.0),
+    ],
+)
+def test_a_far_key_that_rises_above_all_near_ones(dtype, rise, value):
+    inputs = make_inputs(1, 1, 260) | {"times": torch.arange(260).double(), "frequencies": None, "scale": 1.0}
+    inputs |= {"slopes": torch.tensor([1e-3]), "k": inputs["k"] / 100}
+    inputs["q"][..., :2], inputs["k"][0, 0, 200, 0], inputs["k"][0, 0, 259, 1] = 1, rise, rise
+    inputs["v"][0, 0, 200] *= value
+    assert_exact_but_for_rounding(inputs, dtype, rise)
+
+
+@pytest.mark.parametrize(("dtype", "size"), [(torch.float32, 30), (torch.float16, 5), (torch.float16, 30)])
+def test_huge_logits_everywhere(dtype, size):
+    inputs = make_inputs(1, 1, 260) | {"frequencies": None}
+    assert_exact_but_for_rounding(inputs | {name: inputs[name] * size for name in "qk"}, dtype, 4 * size**2)
+
+
+def test_float16_whose_products_exceed_its_range():
+    inputs = make_inputs(1, 1, 260) | {"scale": 1e-8}
+    assert_exact_but_for_rounding(inputs | {name: inputs[name] * 8000 for name in "qk"}, torch.float16, 10)
 
 
 def test_a_crowd_of_weak_keys_counts_together(backend):

@@ -1,21 +1,34 @@
 """Attention on fused Triton kernels, as torch operators. Triton itself is imported on the first call."""
 
+from functools import partial
 from typing import Any
 
 import torch
 from torch import Tensor
 
 from mmfuse.backends.ops import define
-from mmfuse.backends.triton.buffers import Side, forward_buffers, token_major
+from mmfuse.backends.triton.buffers import Side, forward_buffers, timeline_buffers, token_major
 from mmfuse.backends.triton.machine import interpreted, obstacle
 from mmfuse.timeline import Attend, Timeline, Window, visible_spans
 
-__all__ = ["obstacle", "prepare"]
+__all__ = ["obstacle", "prepare", "prepare_plain"]
 
 
 def prepare(queries: Timeline, keys: Timeline, slopes: Tensor, window: Window | None, scale: float) -> Attend:
-    clocks = clock_arguments(queries, keys, window)
+    return _bind(slopes, clock_arguments(queries, keys, window), scale)
 
+
+def prepare_plain(
+    times: Tensor, mask: Tensor | None, slopes: Tensor, frequencies: Tensor | None, scale: float
+) -> tuple[Attend, Tensor]:
+    """Prepare self-attention from raw timestamps in two launches and a sort. Also say if times and rates are valid."""
+    with torch.no_grad():
+        times, order, lengths, cos, sin, valid = _timeline(times, mask, slopes, frequencies)
+    side = Side(times, lengths, None, order, cos, sin)
+    return _bind(slopes, (*side, *side, None, False), scale), valid
+
+
+def _bind(slopes: Tensor, clocks: tuple[Tensor | bool | None, ...], scale: float) -> Attend:
     def attend(q: Tensor, k: Tensor, v: Tensor, return_lse: bool = False) -> tuple[Tensor, Tensor | None]:
         if q.dtype == torch.bfloat16 and interpreted():  # Triton's interpreter cannot compute in bfloat16
             out, lse = attend(q.float(), k.float(), v.float(), return_lse)
@@ -37,16 +50,10 @@ def _side(timeline: Timeline) -> Side:
     return Side(timeline.times, lengths, timeline.offsets, timeline.order, timeline.cos, timeline.sin)
 
 
-def _forward(*arguments: Any) -> tuple[Tensor, Tensor]:
+def _launch(name: str, *arguments: Any) -> Any:
     from mmfuse.backends.triton import launch
 
-    return launch.forward(*arguments)
-
-
-def _backward(*arguments: Any) -> tuple[Tensor, Tensor, Tensor, Tensor]:
-    from mmfuse.backends.triton import launch
-
-    return launch.backward(*arguments)
+    return getattr(launch, name)(*arguments)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: tuple[Tensor, Tensor]) -> None:
@@ -67,11 +74,22 @@ def _gradient_shapes(*arguments: Tensor) -> tuple[Tensor, ...]:
     return token_major(q), token_major(k), token_major(v), slopes.new_empty(slopes.shape)
 
 
+def _timeline_shapes(times: Tensor, mask: Tensor | None, _: Tensor, frequencies: Tensor | None) -> tuple[Any, ...]:
+    aligned, *rest = timeline_buffers(times, mask, frequencies)
+    return aligned, aligned.long(), *rest
+
+
+_timeline = define(
+    "triton_timeline(Tensor times, Tensor? mask, Tensor slopes, Tensor? frequencies)"
+    " -> (Tensor, Tensor, Tensor?, Tensor?, Tensor?, Tensor)",
+    partial(_launch, "timeline"),
+    _timeline_shapes,
+)
 _SIDES = ", ".join(f"Tensor? {side}_{field}" for side in ("query", "key") for field in Side._fields)
 _INPUTS = f"Tensor q, Tensor k, Tensor v, Tensor slopes, {_SIDES}, Tensor? spans, bool cross, float scale"
 _attention = define(
     f"triton_attention({_INPUTS}) -> (Tensor, Tensor)",
-    _forward,
+    partial(_launch, "forward"),
     lambda q, *_: forward_buffers(q),
     _differentiate,
     _save,
@@ -79,6 +97,6 @@ _attention = define(
 _gradients = define(
     f"triton_attention_backward(bool learn_slopes, Tensor grad, Tensor? dlse, Tensor out, Tensor lse, {_INPUTS})"
     " -> (Tensor, Tensor, Tensor, Tensor)",
-    _backward,
+    partial(_launch, "backward"),
     _gradient_shapes,
 )

@@ -12,12 +12,13 @@ import triton.language as tl
 from mmfuse.backends.triton.buffers import Side
 from mmfuse.backends.triton.layout import (
     DISTANCE,
-    LSE,
     MINUS_DELTA,
     NORM,
+    SHIFT,
     SIZES,
     Packed,
     Sizes,
+    facing_marks,
     find_packed,
     find_sample,
     head_major,
@@ -90,7 +91,7 @@ def sweep_keys(
             exponents, row_distance = far_scores(products, scoring, start, after, own.lse)
             p = tl.exp2(exponents)
             if SLOPES:
-                rest = tl.load(mark(scoring.packed, DISTANCE + after.to(tl.int32), start + tl.arange(0, STEP)))
+                rest = facing_marks(scoring.packed, DISTANCE, start, after, STEP)
                 distances = row_distance[:, None] + rest[None, :]
         ds = p * (tl.dot(own.grad, tl.trans(v), input_precision=LOOP.precision) + own.minus_delta[:, None])
         dq = tl.dot(ds.to(k.dtype), k, dq, input_precision=LOOP.precision)
@@ -160,10 +161,8 @@ def query_gradients(
     COLUMNS: tl.constexpr = LOOP.columns
     DTYPE: tl.constexpr = dq.dtype.element_ty
     SLOPES: tl.constexpr = dslopes is not None
-    sizes, key_sizes = (
-        Sizes(samples, heads, clocks, count, slots),
-        Sizes(samples, heads, clocks, other_count, other_slots),
-    )
+    sizes = Sizes(samples, heads, clocks, count, slots)
+    key_sizes = Sizes(samples, heads, clocks, other_count, other_slots)
     queries, head, start = locate(query_side, sizes, ROWS, 1)
     zeros = tl.zeros([ROWS], tl.float32)
     sums = QuerySums(tl.zeros([ROWS, WIDTH], tl.float32), zeros, zeros, zeros)
@@ -175,7 +174,7 @@ def query_gradients(
     own = Queries(
         tl.load(token_tile(packed, start, 0, ROWS, WIDTH)),
         tl.load(token_tile(packed, start, 1, ROWS, WIDTH)),
-        tl.load(mark(packed, LSE, start + tl.arange(0, ROWS))),
+        -tl.load(mark(packed, SHIFT, start + tl.arange(0, ROWS))),
         tl.load(mark(packed, MINUS_DELTA, start + tl.arange(0, ROWS))),
     )
     keys = find_sample(key_side, key_sizes, queries.number)
@@ -214,11 +213,10 @@ def sweep_queries(
         grad = tl.load(token_tile(scoring.packed, start, 1, STEP, k.shape[1]))
         products = tl.dot(k, tl.trans(q), input_precision=LOOP.precision)  # [ROWS, STEP]
         if CAREFUL:
-            scores, _ = careful_scores(products, scoring, start)
-            p = tl.exp2(scores - tl.load(mark(scoring.packed, LSE, index))[None, :])
-        else:  # the bias of a query holds its log-sum-exp
+            exponents, _ = careful_scores(products, scoring, start)
+        else:
             exponents, _ = far_scores(products, scoring, start, after, 0.0)
-            p = tl.exp2(exponents)
+        p = tl.exp2(exponents)  # the shift of a query has taken off its log-sum-exp
         dv = tl.dot(p.to(k.dtype), grad, dv, input_precision=LOOP.precision)
         minus_delta = tl.load(mark(scoring.packed, MINUS_DELTA, index))
         ds = p * (tl.dot(v, tl.trans(grad), input_precision=LOOP.precision) + minus_delta[None, :])
@@ -274,10 +272,8 @@ def key_gradients(
     """Write dk and dv, summed over the ``GROUP`` query heads that share them. ``spans`` hold each key's queries."""
     COLUMNS: tl.constexpr = LOOP.columns
     DTYPE: tl.constexpr = dk.dtype.element_ty
-    sizes, query_sizes = (
-        Sizes(samples, heads, clocks, count, slots),
-        Sizes(samples, heads, clocks, other_count, other_slots),
-    )
+    sizes = Sizes(samples, heads, clocks, count, slots)
+    query_sizes = Sizes(samples, heads, clocks, other_count, other_slots)
     keys, key_head, start = locate(key_side, sizes, ROWS, GROUP)
     sums = KeySums(tl.zeros([ROWS, WIDTH], tl.float32), tl.zeros([ROWS, WIDTH], tl.float32))
     if start >= keys.length:

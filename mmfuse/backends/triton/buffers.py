@@ -1,6 +1,6 @@
 """What the host and the kernels agree on: the form of a timeline, and the shapes of what the kernels write."""
 
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -38,3 +38,15 @@ def token_major(like: Tensor) -> Tensor:
 def forward_buffers(q: Tensor) -> tuple[Tensor, Tensor]:
     """Return room for the output and for each row's log-sum-exp."""
     return token_major(q), q.new_empty(q.shape[:3], dtype=torch.float32)
+
+
+def timeline_buffers(times: Tensor, mask: Tensor | None, frequencies: Tensor | None) -> tuple[Any, ...]:
+    """Return room for a side's times, lengths, cosines and sines, and a flag that starts out true."""
+    count = times.shape[-1]
+    clocks = mask.shape[0] if mask is not None else times.shape[0] if times.ndim == 2 else 1
+    lengths = cos = sin = None
+    if mask is not None:
+        lengths = times.new_empty(clocks, dtype=torch.int64)
+    if frequencies is not None:
+        cos, sin = (times.new_empty(clocks, count, frequencies.shape[0], dtype=torch.float32) for _ in range(2))
+    return times.new_empty(clocks, count, dtype=torch.float64), lengths, cos, sin, times.new_ones((), dtype=torch.bool)

@@ -125,10 +125,8 @@ def attend(
     """Write the output and the log-sum-exp of a tile of queries. ``scratch`` holds the packed keys."""
     COLUMNS: tl.constexpr = LOOP.columns
     DTYPE: tl.constexpr = q.dtype.element_ty
-    sizes, key_sizes = (
-        Sizes(samples, heads, clocks, count, slots),
-        Sizes(samples, heads, clocks, other_count, other_slots),
-    )
+    sizes = Sizes(samples, heads, clocks, count, slots)
+    key_sizes = Sizes(samples, heads, clocks, other_count, other_slots)
     queries, head, start = locate(query_side, sizes, ROWS, 1)
     if start >= queries.length:
         store_results(no_sums(ROWS, WIDTH), out, lse, query_side, sizes, DIM)

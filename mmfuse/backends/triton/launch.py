@@ -7,12 +7,35 @@ import torch
 from torch import Tensor
 
 from mmfuse.backends.triton.backward import key_gradients, query_gradients
-from mmfuse.backends.triton.buffers import PAD, Loop, Side, forward_buffers, token_major
+from mmfuse.backends.triton.buffers import PAD, Loop, Side, forward_buffers, timeline_buffers, token_major
 from mmfuse.backends.triton.forward import attend
 from mmfuse.backends.triton.layout import PLANES
 from mmfuse.backends.triton.pack import pack_keys, pack_queries
 from mmfuse.backends.triton.tiles import Tiles, choose_tiling, padded_dim
+from mmfuse.backends.triton.times import align_times, tabulate_rope
+from mmfuse.clock import RESOLUTION
 from mmfuse.timeline import skip_margin
+
+
+def timeline(times: Tensor, mask: Tensor | None, slopes: Tensor, frequencies: Tensor | None) -> tuple[Any, ...]:
+    """Return the sorted times, their order, the lengths, the cosines and the sines, and whether the clock is valid."""
+    aligned, lengths, cos, sin, valid = timeline_buffers(times, mask, frequencies)
+    limit = 1 / (RESOLUTION * torch.finfo(times.dtype).eps) if times.is_floating_point() else 0.0
+    frequencies, pairs = (None, 0) if frequencies is None else (frequencies.contiguous(), frequencies.shape[0])
+    with torch.cuda.device_of(times):
+        align_times[(aligned.shape[0],)](
+            *(times, mask, slopes.contiguous(), frequencies, aligned, lengths, valid, limit),
+            *(aligned.shape[1], slopes.shape[0], pairs, *_row_strides(times), *_row_strides(mask)),
+            BLOCK=2048,
+            num_warps=8,
+            enable_fp_fusion=True,
+        )
+        aligned, order = aligned.sort(stable=True)
+        if cos is not None:
+            tabulate_rope[(math.ceil(cos.numel() / 1024),)](
+                aligned, frequencies, cos, sin, aligned.numel(), PAIRS=pairs, BLOCK=1024, enable_fp_fusion=True
+            )
+    return aligned, order, lengths, cos, sin, valid
 
 
 def forward(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, *rest: Any) -> tuple[Tensor, Tensor]:
@@ -134,6 +157,12 @@ def _transposed(spans: Tensor, keys: int) -> Tensor:
     """Turn each query's range of keys into each key's range of queries."""
     index = torch.arange(keys, device=spans.device).repeat(len(spans), 2, 1)
     return torch.searchsorted(spans.flip(1), index, right=True)
+
+
+def _row_strides(x: Tensor | None) -> list[int]:
+    """The strides of x as ``[B, N]``, with zero for an axis that is broadcast."""
+    strides = [] if x is None else [stride * (size > 1) for size, stride in zip(x.shape, x.stride(), strict=True)]
+    return [0, 0, *strides][-2:]
 
 
 def _alignment(x: Tensor) -> int:

@@ -18,12 +18,12 @@ SIZES += [f"{tensor}_{axis}" for tensor in "xy" for axis in "bhn"]
 
 # Scratch memory starts with the marks, float32 [heads, PLANES, slots]. Biases and log-sum-exps are in base 2.
 HIGH, LOW = tl.constexpr(0), tl.constexpr(1)  # two parts that add up to the time
-BIAS = tl.constexpr(2)  # two planes: the bias as seen from the last and from the first time of the tile
-NORM = tl.constexpr(4)  # one for each tile: the largest norm of its q or k
-DISTANCE = tl.constexpr(5)  # keys, two planes: the distances behind BIAS, for the slopes' gradient
-LSE = tl.constexpr(5)  # queries: the log-sum-exp, which is also taken off their BIAS
+SHIFT = tl.constexpr(2)  # added to all of a token's scores: 0 for a key, -lse for a query, and -inf for padding
+BIAS = tl.constexpr(3)  # two planes: SHIFT plus the bias as seen from the last and from the first time of the tile
+NORM = tl.constexpr(5)  # one for each tile: the largest norm of its q or k
+DISTANCE = tl.constexpr(6)  # keys, two planes: the distances behind BIAS, for the slopes' gradient
 MINUS_DELTA = tl.constexpr(6)  # queries: the gradient of the log-sum-exp, less the output times its gradient
-LOWEST = tl.constexpr(7)  # queries, one for each tile: its lowest LSE
+LOWEST = tl.constexpr(7)  # queries, one for each tile: its lowest log-sum-exp
 PLANES = tl.constexpr(8)
 
 
@@ -149,6 +149,15 @@ def token_tile(
 @triton.jit
 def mark(packed: Packed, plane: tl.tensor, index: tl.tensor) -> tl.tensor:
     return packed.marks + plane * packed.plane.to(tl.int64) + index
+
+
+@triton.jit
+def facing_marks(
+    packed: Packed, plane: tl.tensor, start: tl.tensor, after: tl.tensor, TOKENS: tl.constexpr
+) -> tl.tensor:
+    """Read a tile's marks from one of two planes: from the second if the tile comes ``after`` the rows."""
+    offset = tl.multiple_of(start + tl.where(after, packed.plane, 0), 16)
+    return tl.load(mark(packed, plane, tl.arange(0, TOKENS)) + offset)
 
 
 @triton.jit

@@ -10,9 +10,9 @@ from mmfuse.backends.triton.layout import (
     HIGH,
     LOW,
     LOWEST,
-    LSE,
     MINUS_DELTA,
     NORM,
+    SHIFT,
     SIZES,
     Packed,
     Sample,
@@ -50,21 +50,22 @@ def store_marks(
     start: tl.tensor,
     slope: tl.tensor,
     norm: tl.tensor,
-    extra: tl.tensor,
+    shifts: tl.tensor,
     DISTANCES: tl.constexpr,
 ) -> None:
-    """Write a tile's times, its norm and its biases, to which ``extra`` is added."""
-    TOKENS: tl.constexpr = extra.shape[0]
+    """Write a tile's times, its norm, its shifts and its biases."""
+    TOKENS: tl.constexpr = shifts.shape[0]
     index, last = start + tl.arange(0, TOKENS), sample.length - 1
     times = tl.load(sample.times + tl.minimum(index, last))
     high, low = two_parts(times)
     tl.store(mark(packed, HIGH, index), high)
     tl.store(mark(packed, LOW, index), low)
+    tl.store(mark(packed, SHIFT, index), shifts)
     tl.store(mark(packed, NORM, start // TOKENS), norm)
     for after in tl.static_range(2):
         edge = tl.load(sample.times + tl.minimum(start if after else start + TOKENS - 1, last))
         distances = tl.abs((times - edge).to(tl.float32))
-        tl.store(mark(packed, BIAS + after, index), extra - distances * (slope * LOG2_E))
+        tl.store(mark(packed, BIAS + after, index), shifts - distances * (slope * LOG2_E))
         if DISTANCES:
             tl.store(mark(packed, DISTANCE + after, index), distances)
 
@@ -113,7 +114,7 @@ def pack_keys(
         packed = find_packed(scratch, sizes, sample, key_head * GROUP, k_a.dtype, WIDTH, GROUP)
         norm = store_tokens(packed, start, k_a, k_b, v_tile)
 
-        padding = tl.where(live, 0.0, -float("inf"))  # an infinite bias needs no mask
+        padding = tl.where(live, 0.0, -float("inf"))  # an infinite shift needs no mask
         for member in range(GROUP):
             head = key_head * GROUP + member
             marks = find_packed(scratch, sizes, sample, head, k_a.dtype, WIDTH, GROUP)
@@ -166,7 +167,6 @@ def pack_queries(
         delta = tl.sum(out_tile.to(tl.float32) * grad_tile.to(tl.float32), 1)
         if dlse is not None:
             delta -= tl.load(dlse + row_places, mask=alive, other=0.0)
-        tl.store(mark(packed, LSE, index), row_lse)
         tl.store(mark(packed, MINUS_DELTA, index), -delta)
         tl.store(mark(packed, LOWEST, start // TOKENS), tl.min(row_lse, 0))
         store_marks(packed, sample, start, tl.load(slopes + head), norm, -row_lse, DISTANCES=False)

@@ -5,7 +5,7 @@ Along time, a tile of rows meets five runs of tiles::
     edge | before | near | after | edge
 
 ``near`` overlaps the rows in time, and an ``edge`` is cut by a window: these are *careful* tiles, with an absolute
-value and a mask for each score. ``before`` and ``after`` are *far* tiles, which need neither.
+value for each score, and a mask if there is a window. ``before`` and ``after`` are *far* tiles, which need neither.
 """
 
 from typing import NamedTuple
@@ -24,7 +24,7 @@ class Rows(NamedTuple):
     times: tl.tensor
     first_time: tl.tensor
     last_time: tl.tensor
-    lows: tl.tensor  # [ROWS, 1], or one number if there is no window
+    lows: tl.tensor  # [ROWS, 1], or an unused number if there is no window
     highs: tl.tensor
 
 

@@ -6,7 +6,7 @@ import triton
 import triton.language as tl
 
 from mmfuse.backends.triton.buffers import Side
-from mmfuse.backends.triton.layout import BIAS, HIGH, LOW, Packed, Sample, mark
+from mmfuse.backends.triton.layout import BIAS, HIGH, LOW, SHIFT, Packed, Sample, facing_marks, mark
 from mmfuse.backends.triton.runs import Rows
 
 LOG2_E = tl.constexpr(1.4426950408889634)
@@ -44,29 +44,29 @@ def two_parts(times: tl.tensor) -> tl.tuple:
 
 @triton.jit
 def careful_scores(products: tl.tensor, scoring: Scoring, start: tl.tensor) -> tl.tuple:
-    """Return the scores, -inf where a row does not see a column, and the distances."""
+    """Return the shifted scores, -inf where a row does not see a column, and the distances."""
     rows, index = scoring.rows, start + tl.arange(0, products.shape[1])
     row_high, row_low = two_parts(rows.times)
     high, low = tl.load(mark(scoring.packed, HIGH, index)), tl.load(mark(scoring.packed, LOW, index))
     distances = tl.abs((row_high[:, None] - high[None, :]) + (row_low[:, None] - low[None, :]))
-    # Compared without `start`, the columns are constants.
-    column = tl.arange(0, products.shape[1])[None, :]
-    seen = column < rows.highs - start
+    shifts = tl.load(mark(scoring.packed, SHIFT, index))
+    scores = tl.fma(products, scoring.scale, tl.fma(distances, -scoring.slope, shifts[None, :]))  # [ROWS, COLUMNS]
     if len(rows.lows.shape) > 0:  # there is a window
-        seen &= column >= rows.lows - start
-    return tl.where(seen, tl.fma(distances, -scoring.slope, products * scoring.scale), -float("inf")), distances
+        column = tl.arange(0, products.shape[1])[None, :]  # compared without `start`, these are constants
+        scores = tl.where((column >= rows.lows - start) & (column < rows.highs - start), scores, -float("inf"))
+    return scores, distances
 
 
 @triton.jit
 def far_scores(products: tl.tensor, scoring: Scoring, start: tl.tensor, after: tl.tensor, base: tl.tensor) -> tl.tuple:
-    """Return the scores less each row's ``base``, and each row's distance to the tile's nearest column.
+    """Return the shifted scores less each row's ``base``, and each row's distance to the tile's nearest column.
 
     A distance is that plus the column's own distance to the nearest. The two share a sign, so no digits cancel.
     """
     COLUMNS: tl.constexpr = products.shape[1]
     edge = tl.load(scoring.other.times + tl.where(after, start, start + COLUMNS - 1))
     row_distance = tl.abs((scoring.rows.times - edge).to(tl.float32))
-    column_bias = tl.load(mark(scoring.packed, BIAS + after.to(tl.int32), start + tl.arange(0, COLUMNS)))
+    column_bias = facing_marks(scoring.packed, BIAS, start, after, COLUMNS)
     bias = column_bias[None, :] - (row_distance * scoring.slope + base)[:, None]
     # Where the scale is 1, the compiler starts the matrix product's accumulator at the bias.
     return products * scoring.scale + bias, row_distance
