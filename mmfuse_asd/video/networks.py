@@ -18,6 +18,11 @@ SIDE = 192
 MIN_SCORE = 0.5
 # A scan passes on weaker hits too, because each gets a closer look.
 MIN_SCAN_SCORE, CLOSE_SCALE = 0.3, 4
+# One look scores a profile no higher than an ear or the back of a head, but only a face keeps its score in a mirror,
+# from nearer and from further. The mean of three looks must reach these to keep a track and to start one.
+MIRRORED_SCALES, KEEP_SCORE, START_SCORE = (2.5, 6.5), 0.5, 0.55
+# A close look below the first is not worth two more. One above the second keeps a track by itself.
+HOPELESS, CLEAR = 0.4, 0.7
 # The side of a tile for each longer side of the picture. The detector is reliable down to 7% of a tile, which is
 # 32 px in 1080p.
 TILE_SIDES = {640: 320, 1280: 400, 1920: 470, 8192: 2006}
@@ -175,21 +180,29 @@ def fit_mesh(picture: Picture, guess: Face) -> Face | None:
     return face
 
 
-def search(picture: Picture, box: np.ndarray) -> Face | None:
+def search(picture: Picture, box: np.ndarray, *, new: bool = False) -> Face | None:
     """Return the face that the detector sees at a box on a close look, with its points if FaceMesh sees it too."""
-    found = max(detect(picture, box, CLOSE_SCALE, MIN_SCORE), key=lambda face: overlap(face.box, box), default=None)
+    found = max(detect(picture, box, CLOSE_SCALE, HOPELESS), key=lambda face: overlap(face.box, box), default=None)
     if found is None or not same_place(found.box, box):
         return None
+    if new or found.score < CLEAR:
+        scores = [found.score, *(_mirrored_score(picture, found.box, scale) for scale in MIRRORED_SCALES)]
+        if np.mean(scores) < (START_SCORE if new else KEEP_SCORE):
+            return None
     face = fit_mesh(picture, found)
     return face._replace(score=found.score) if face and overlap(face.box, found.box) > 0.3 else found
 
 
+def _mirrored_score(picture: Picture, box: np.ndarray, scale: float) -> float:
+    view = square_view(box, scale, SIDE) @ [[-1, 0, SIDE], [0, 1, 0], [0, 0, 1]]
+    in_box = abs(_ANCHORS - SIDE / 2).max(1) < SIDE / scale / 2
+    return 1 / (1 + math.exp(-networks()[0](picture, view)[1].ravel()[in_box].max()))
+
+
 def confirm(picture: Picture, candidate: Face) -> Face | None:
-    """Return the face behind a scan's hit, if any. Without FaceMesh, as in profile, that takes a high score."""
-    face = search(picture, candidate.box)
-    if face is None or face.box[3] - face.box[1] < MIN_HEIGHT:
-        return None
-    return face if face.score >= (0.7 if face.points is None else 0.6) else None
+    """Return the face behind a scan's hit, if any."""
+    face = search(picture, candidate.box, new=True)
+    return face if face and face.box[3] - face.box[1] >= MIN_HEIGHT else None
 
 
 def find_faces(rgb: np.ndarray) -> np.ndarray:
