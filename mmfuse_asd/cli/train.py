@@ -10,7 +10,7 @@ import typer
 
 
 def train(
-    config: Annotated[Path, typer.Argument(help="The YAML file of settings.")],
+    config: Annotated[str, typer.Argument(help="A YAML file of settings, or a built-in one: finetune or paper.")],
     out: Annotated[Path, typer.Option(help="A new folder for the model, its log and its checkpoint.")],
     overrides: Annotated[
         list[str] | None, typer.Argument(metavar="[NAME=VALUE]...", help="Changes, such as epochs=3 augment.swap=0.2.")

@@ -10,6 +10,9 @@ from pydantic import AfterValidator, BeforeValidator, Field, NonNegativeFloat, P
 
 from mmfuse_asd.errors import InputError
 
+#: The settings files that come with the package, by name.
+RECIPES = {path.stem: path for path in sorted((Path(__file__).parent / "recipes").glob("*.yaml"))}
+
 
 def _rising(pair: tuple[float, float]) -> tuple[float, float]:
     if pair[0] > pair[1]:
@@ -102,14 +105,17 @@ class TrainConfig(_Section):
         train: One store or several.
         repeats: How often each of them is seen in an epoch; once by default.
         validation: The store whose mAP picks the model to keep. Without one, the last is kept.
-        calibrate: Fit the probabilities to the validation store, with both classes weighted equally.
+        calibrate: Fit the probabilities to the validation store, with both classes weighted equally. Otherwise a
+            model keeps the calibration that it starts with.
         augment: See :class:`Augment`.
         cross_entropy: The weight of the per-frame classification loss. With 0, only the encoders run and learn.
-        contrastive: The weight of a frame-level contrastive loss between the audio and mouth encoders.
+        contrastive: The weight of a frame-level contrastive loss between the voice and each view of the lips.
         epochs: The length of the run.
         steps: The same in optimiser steps. It takes the place of ``epochs``.
         batch_frames, batch_clips: The most frames, padding included, and the most clips in one rank's batch.
         learning_rate, weight_decay: Of AdamW.
+        anchor: As ``weight_decay``, but towards the weights of ``start_from``. No weight then strays much further
+            than ``1 / anchor``, however long the run.
         warmup_steps, final_learning_rate: The rate rises linearly, then falls along a cosine.
         clip_norm: The largest norm of the gradient; 0 turns clipping off.
         precision, accelerator, devices, nodes: As in Lightning's ``Trainer``.
@@ -136,6 +142,7 @@ class TrainConfig(_Section):
     batch_clips: PositiveInt = 32
     learning_rate: PositiveFloat = 1e-4
     weight_decay: NonNegativeFloat = 1e-4
+    anchor: NonNegativeFloat = 0.0
     warmup_steps: pydantic.NonNegativeInt = 500
     final_learning_rate: NonNegativeFloat = 1e-6
     clip_norm: NonNegativeFloat = 5.0
@@ -153,6 +160,8 @@ class TrainConfig(_Section):
     def _check(self) -> Self:
         if self.preset and self.start_from:
             raise ValueError("give preset or start_from, not both; preset=null clears the first")
+        if self.anchor and not self.start_from:
+            raise ValueError("anchor needs start_from; anchor=0 clears it")
         if self.repeats is not None and len(self.repeats) != len(self.train):
             raise ValueError(f"repeats has {len(self.repeats)} numbers for {len(self.train)} stores in train")
         if not self.cross_entropy and (self.validation or not self.contrastive):
@@ -172,12 +181,16 @@ def load_config(path: str | Path, overrides: Sequence[str] = ()) -> TrainConfig:
     """Read a YAML file.
 
     Args:
-        path: The file.
+        path: The file, or as a string the name of one that comes with the package: ``"finetune"`` or ``"paper"``.
         overrides: Changes such as ``"epochs=3"``, ``"augment.swap=0.2"`` or ``"train=[a, b]"``.
     """
-    if Path(path).is_dir():
+    if isinstance(path, str) and path in RECIPES:
+        file = RECIPES[path]
+    elif not (file := Path(path)).exists():
+        raise InputError(f"{path} does not exist; give a YAML file of settings, or one of {', '.join(RECIPES)}")
+    if file.is_dir():
         raise InputError(f"{path} is a folder; give a YAML file of settings, such as one with the line `train: {path}`")
-    record = _parse(Path(path).read_bytes(), str(path)) or {}
+    record = _parse(file.read_bytes(), str(path)) or {}
     if not isinstance(record, dict):
         raise InputError(f"{path} must hold lines of the form `name: value`")
     for override in overrides:

@@ -49,6 +49,13 @@ class Training(lightning.LightningModule):
         self.validate_every = config.validate_every or math.ceil(batches.per_epoch / self.ranks)
         self.history: list[dict[str, float]] = []
         self._losses: list[Tensor] = []
+        # Validation needs the plain scores, so the calibration is set aside until the model is saved.
+        self._calibration = model.calibration.tolist()
+        reset_calibration(model)
+        self._anchors = [parameter.detach().clone() for parameter in self._trained()] if config.anchor else []
+
+    def _trained(self) -> list[torch.nn.Parameter]:
+        return [parameter for parameter in self.parameters() if parameter.requires_grad]
 
     def train_dataloader(self) -> Iterator[dict[str, Tensor]]:
         numbers = range(self.global_step * self.ranks + self.global_rank, self.steps * self.ranks, self.ranks)
@@ -68,10 +75,10 @@ class Training(lightning.LightningModule):
         return to_device(batch, device)
 
     def configure_optimizers(self) -> OptimizerLRScheduler:
-        trained = [parameter for parameter in self.parameters() if parameter.requires_grad]
-        return torch.optim.AdamW(trained, weight_decay=self.config.weight_decay, foreach=True)
+        return torch.optim.AdamW(self._trained(), weight_decay=self.config.weight_decay, foreach=True)
 
     def on_train_start(self) -> None:
+        self._anchors = [anchor.to(self.device) for anchor in self._anchors]
         if self.global_step:
             if self.trainer.is_global_zero:
                 log.info("resuming after step %d", self.global_step)
@@ -106,6 +113,10 @@ class Training(lightning.LightningModule):
 
     def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
         step, config = self.global_step, self.config
+        if self._anchors:
+            pull = min(1, config.anchor * learning_rate(config, step, self.steps))
+            for parameter, anchor in zip(self._trained(), self._anchors, strict=True):
+                parameter.data.lerp_(anchor, pull)
         validating = step % self.validate_every == 0 or step == self.steps
         saving = validating or step % config.checkpoint_every == 0
         if not (saving or step % config.log_every == 0):
@@ -138,7 +149,7 @@ class Training(lightning.LightningModule):
 
     def _validate(self) -> dict[str, float]:
         """Score the validation store, and save the model unless an earlier one did better."""
-        calibration, row = (1.0, 0.0), {}
+        calibration, row = self._calibration, {}
         if self.validation is not None:
             if self.ranks > 1:
                 # Each rank scores a share, and must do so with the BatchNorm statistics that are saved.

@@ -16,7 +16,7 @@ from mmfuse_asd.model import ROAMASD, ModelConfig
 from mmfuse_asd.training.batches import Batches
 from mmfuse_asd.training.config import TrainConfig
 from mmfuse_asd.training.folder import CHECKPOINT, CheckpointFiles, claim
-from mmfuse_asd.training.module import Training, log, reset_calibration
+from mmfuse_asd.training.module import Training, log
 
 
 def train(
@@ -75,6 +75,8 @@ def train(
             raise InputError(str(error)) from error
         checkpoint = out / CHECKPOINT if resume and (out / CHECKPOINT).exists() else None
         trainer.fit(module, ckpt_path=checkpoint, weights_only=True)
+        if trainer.is_global_zero:
+            _conclude(module.history)
     return module.history
 
 
@@ -82,7 +84,6 @@ def _build_model(config: TrainConfig) -> ROAMASD:
     torch.manual_seed(config.seed)
     if config.start_from:
         model = ROAMASD.from_pretrained(config.start_from, **config.model)
-        reset_calibration(model)
     else:
         model = ROAMASD(ModelConfig.preset(config.preset or "paper", **config.model))
     compared = ["audio", "mouth", *(["face"] if model.config.face_synchrony and model.config.face else [])]
@@ -92,6 +93,16 @@ def _build_model(config: TrainConfig) -> ROAMASD:
     if config.precision == "bf16-mixed":
         model.use_bfloat16()
     return model.train()
+
+
+def _conclude(history: list[dict[str, float]]) -> None:
+    if not (rows := [row for row in history if "validation_map" in row]):
+        return
+    best = max(reversed(rows), key=lambda row: row["validation_map"])
+    if best["step"]:
+        log.info("kept the model of step %d, whose validation mAP is %.4f", best["step"], best["validation_map"])
+    else:
+        log.warning("no step did better on the validation store, so the weights are still those of start_from")
 
 
 def _announce(module: Training) -> None:

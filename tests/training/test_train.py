@@ -88,7 +88,7 @@ def test_a_run_stopped_mid_epoch_resumes_to_the_same_weights(tmp_path, model, se
         assert (tmp_path / "stopped" / name).read_bytes() == (tmp_path / "alone" / name).read_bytes()
 
 
-def test_the_folder_holds_the_model_with_the_best_validation_map(tmp_path, store):
+def test_the_folder_holds_the_model_with_the_best_validation_map(tmp_path, store, caplog):
     # With the labels inverted, the better the model fits, the worse it validates.
     inverted = {track.video_id: [(track.clip()[0], 1 - track.labels)] for track in store}
     validation, tmp_path = write_store(tmp_path / "inverted", LIGHT.preprocessing, inverted), tmp_path / "run"
@@ -102,6 +102,7 @@ def test_the_folder_holds_the_model_with_the_best_validation_map(tmp_path, store
     harmful = quick_config(store, LIGHT, validation=validation.folder, start_from=str(tmp_path))
     start, end = (row["validation_map"] for row in train(harmful, tmp_path.with_name("tuned")))
     assert end < start == max(maps) == evaluate(ROAMASD.from_pretrained(tmp_path.with_name("tuned")), validation).map
+    assert "still those of start_from" in caplog.text
 
 
 def test_a_run_never_overwrites_another(tmp_path, store):
@@ -137,7 +138,8 @@ def test_checkpoints_leave_out_frozen_weights(tmp_path, store):
     config = quick_config(store, model, checkpoint_every=1)
     with pytest.raises(TimeoutError):
         train(config, tmp_path, callbacks=[Stop(2)])
-    assert set(ROAMASD(model).state_dict()) - set(last_weights(tmp_path)) == {"encoders.mouth.table"}
+    left_out = set(ROAMASD(model).state_dict()) - set(last_weights(tmp_path))
+    assert left_out == {"encoders.mouth.table", "fusion._extra_state"}  # The config holds the fusion's settings.
     assert train(config, tmp_path, resume=True)[-1]["step"] == 6
 
 
@@ -169,7 +171,21 @@ def test_fine_tuning_starts_from_the_saved_weights(tmp_path, store):
     tuned = ROAMASD.from_pretrained(tmp_path / "tuned")
     change = max((a - b).abs().max() for a, b in zip(tuned.parameters(), start.parameters(), strict=True))
     assert 0 < change < 3e-4
-    assert tuned.calibration.tolist() == [1, 0]
+    assert tuned.calibration.tolist() == [3, 1]
+
+
+def test_an_anchor_bounds_how_far_the_weights_stray(tmp_path, store):
+    start = ROAMASD(LIGHT)
+    start.save_pretrained(tmp_path / "start")
+    changes = []
+    for anchor in (0, 50):
+        train(
+            quick_config(store, LIGHT, start_from=str(tmp_path / "start"), anchor=anchor, steps=12),
+            tmp_path / f"{anchor}",
+        )
+        tuned = ROAMASD.from_pretrained(tmp_path / f"{anchor}")
+        changes.append(max((a - b).abs().max() for a, b in zip(tuned.parameters(), start.parameters(), strict=True)))
+    assert changes[0] > 2 / 50 and 0 < changes[1] < 1 / 50
 
 
 def test_a_diverged_run_stops_and_saves_nothing(tmp_path, store):

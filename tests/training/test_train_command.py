@@ -1,6 +1,5 @@
 import json
 import wave
-from pathlib import Path
 
 import torch
 from safetensors.torch import load_file
@@ -11,8 +10,6 @@ from typer.testing import CliRunner
 from mmfuse_asd.cli import app
 from mmfuse_asd.model import ROAMASD
 from mmfuse_asd.model.mouth import MouthEncoder
-
-RECIPE = Path(__file__).parents[2] / "recipes" / "paper" / "train.yaml"
 
 
 def test_the_paper_recipe_trains_adapters_and_saves_no_frozen_weight(tmp_path, monkeypatch):
@@ -27,7 +24,7 @@ def test_the_paper_recipe_trains_adapters_and_saves_no_frozen_weight(tmp_path, m
         file.writeframes(bytes(range(200)))
     smaller = {"face": FACE, "mouth": MOUTH, "audio_model": "openai/whisper-tiny", "face_size": 32, "depth": 1}
     overrides = [f"model.{key}={json.dumps(value)}" for key, value in smaller.items()]
-    arguments = ["train", str(RECIPE), "--out", "run", "steps=2", "workers=0", "accelerator=cpu", *overrides]
+    arguments = ["train", "paper", "--out", "run", "steps=2", "workers=0", "accelerator=cpu", *overrides]
     result = CliRunner().invoke(app, arguments, catch_exceptions=False)
     assert "step 2/2" in result.output and "validation_map" in result.output
 

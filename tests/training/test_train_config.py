@@ -7,7 +7,7 @@ from mmfuse_asd.model import ModelConfig
 from mmfuse_asd.training.config import TrainConfig, load_config
 from mmfuse_asd.training.module import learning_rate
 
-RECIPES = Path(__file__).parents[2] / "recipes"
+SMALL = Path(__file__).parents[2] / "recipes" / "small"
 
 
 def load(tmp_path, text, *overrides):
@@ -16,7 +16,7 @@ def load(tmp_path, text, *overrides):
 
 
 def test_the_paper_recipe_and_the_defaults_are_section_three():
-    for config in (load_config(RECIPES / "paper" / "train.yaml"), TrainConfig(train="store")):
+    for config in (load_config("paper"), TrainConfig(train="store")):
         assert (config.learning_rate, config.weight_decay, config.clip_norm) == (1e-4, 1e-4, 5)
         assert (config.precision, config.augment.noise_snr, config.augment.swap) == ("bf16-mixed", (5, 20), 0)
         rates = [learning_rate(config, step, 1500) for step in (1, 250, 500, 1000, 1500)]
@@ -25,7 +25,7 @@ def test_the_paper_recipe_and_the_defaults_are_section_three():
         assert dropout == {"audio": 0.15, "zeroed_audio": 0.1, "face": 0.15, "mouth": 0.15}
 
 
-@pytest.mark.parametrize("path", sorted(RECIPES.glob("*/*.yaml")), ids=lambda path: f"{path.parent.name}/{path.name}")
+@pytest.mark.parametrize("path", ["finetune", "paper", *sorted(SMALL.glob("*.yaml"))], ids=lambda path: Path(path).stem)
 def test_every_recipe_loads(path):
     assert all(store.parent.name == "stores" for store in load_config(path).train)
 
@@ -36,6 +36,14 @@ def test_overrides_reach_nested_settings_and_keep_their_types(tmp_path):
     assert (config.epochs, config.learning_rate, config.train) == (3, 2e-5, [Path("a"), Path("b")])
     assert (config.augment.swap, config.augment.splice.lag, config.model) == (0.2, 0, {"skip": False})
     assert config.validation is None
+
+
+def test_a_file_named_like_a_recipe_is_reached_by_its_path(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    Path("paper").write_text("train: mine")
+    assert load_config("./paper").train == [Path("mine")] != load_config("paper").train
+    with pytest.raises(InputError, match=r"fine-tune does not exist.*finetune, paper"):
+        load_config("fine-tune")
 
 
 def test_a_store_in_place_of_the_settings_is_explained(tmp_path):
@@ -71,6 +79,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path, encoding):
         ("- train", [], "name: value"),
         ("train: a\nvalidation: ./a", [], "both train and validation"),
         ("train: a\nrepeats: [1, 2]", [], "2 numbers for 1 stores"),
+        ("train: a\nanchor: 1", [], "anchor needs start_from"),
         ("train: a\ncalibrate: true", [], "needs a validation store"),
         ("train: a\npreset: small\nstart_from: small", [], "not both"),
         ("train: a\naugment: {noise_snr: [20, 5]}", [], "lower end first"),
