@@ -50,7 +50,7 @@ class Training(lightning.LightningModule):
         self.history: list[dict[str, float]] = []
         self._losses: list[Tensor] = []
         # Validation needs the plain scores, so the calibration is set aside until the model is saved.
-        self._calibration = model.calibration.tolist()
+        self._calibration = tuple(model.calibration.tolist())
         reset_calibration(model)
         self._anchors = [parameter.detach().clone() for parameter in self._trained()] if config.anchor else []
 
