@@ -25,7 +25,8 @@ def collate(samples: Sequence[Any]) -> Any:
     - Streams, each with a batch of 1, are padded and masked. Where a sample lacks one or has None, it is absent.
     - In a dict with ``"query_times"``, ``[Q]``, those are padded and a ``"query_mask"`` is added. Other tensors of
       that dict with one row for each query, such as ``"query_features"`` and labels, are padded too: signed
-      integers with -100, which torch's losses ignore, and all else with zeros.
+      integers with -100, which torch's losses ignore, and all else with zeros. Without query times,
+      ``"query_features"`` of ``[Q, C]`` beside ``"streams"`` are padded in the same way.
     - Anything else is stacked by torch's ``default_collate``.
 
     Masks remember their counts as they move to a GPU, so that the module skips padding there without a wait. Query
@@ -72,6 +73,8 @@ def _mapping(samples: Sequence[Mapping[Any, Any]], path: str) -> dict[Any, Any]:
     batch = {}
     if "query_times" in columns:
         batch = _queries(columns, path)
+    elif "streams" in columns and "query_mask" not in columns:
+        batch = _queries_without_times(columns, path)
     return batch | {key: _collate(column, f"{path}[{key!r}]") for key, column in columns.items()}
 
 
@@ -90,14 +93,25 @@ def _queries(columns: dict[Any, list[Any]], path: str) -> dict[Any, Tensor]:
     for clock, mask in zip(clocks, columns.pop("query_mask", [None] * len(times)), strict=True):
         mask = torch.ones_like(clock.values, dtype=torch.bool) if mask is None else torch.as_tensor(mask)
         masks.append(mask if clock.known is None else mask & clock.known)
-    batch: dict[Any, Tensor] = {
-        "query_times": _pad(times, name).as_subclass(ExactTimes),
-        "query_mask": _pad(masks, f"{path} masks").as_subclass(CountedMask),
-    }
+    return {"query_times": ExactTimes(_pad(times, name))} | _by_query(columns, masks, path)
+
+
+def _queries_without_times(columns: dict[Any, list[Any]], path: str) -> dict[Any, Tensor]:
+    features = columns.get("query_features", [None])
+    if all(getattr(x, "ndim", 0) == 2 for x in features):
+        return _by_query(columns, [torch.ones(len(x), dtype=torch.bool) for x in features], path)
+    if features[0] is None and not any(leaf is not None for leaf in tree_leaves(columns["streams"])):
+        # Nothing else would tell the module the size of the batch.
+        return {"query_mask": torch.ones(len(columns["streams"]), 1, dtype=torch.bool)}
+    return {}
+
+
+def _by_query(columns: dict[Any, list[Any]], masks: list[Tensor], path: str) -> dict[Any, Tensor]:
+    batch: dict[Any, Tensor] = {"query_mask": CountedMask(_pad(masks, f"{path} masks"))}
     if "query_features" in columns:  # they may have a batch of 1, as the module takes them
         columns["query_features"] = [x[0] if getattr(x, "ndim", 0) == 3 else x for x in columns["query_features"]]
     for key, column in list(columns.items()):
-        if all(hasattr(x, "shape") and x.shape[:1] == t.shape for x, t in zip(column, times, strict=True)):
+        if all(hasattr(x, "shape") and x.shape[:1] == mask.shape for x, mask in zip(column, masks, strict=True)):
             rows = [x if isinstance(x, Tensor) else torch.tensor(np.array(x)) for x in columns.pop(key)]
             signed = rows[0].dtype.is_signed and not (rows[0].is_floating_point() or rows[0].is_complex())
             batch[key] = _pad(rows, f"{path}[{key!r}]", IGNORED if signed else 0)
@@ -117,7 +131,7 @@ def _streams(values: Sequence[Any], path: str) -> Stream:
 
     features = _pad([first.features[0, :0] if s is None else s.features[0] for s in values], f"features of {path}")
     mask = _pad([first.present[0, :0] if s is None else s.present[0] for s in values], f"mask of {path}")
-    batch = Stream(features, mask=mask.as_subclass(CountedMask), **_clock(values, first, path))
+    batch = Stream(features, mask=CountedMask(mask), **_clock(values, first, path))
     batch._kind = next((stream._kind for stream in given if stream._kind is not None), None)
     return batch
 
@@ -138,7 +152,7 @@ def _clock(values: Sequence[Stream | None], first: Stream, path: str) -> dict[st
         part.times.flatten()[: 0 if s is None else None].to(part.stored_as)
         for s, part in zip(values, stamps, strict=True)
     ]
-    return {"times": _pad(times, f"times of {path}").as_subclass(ExactTimes)}
+    return {"times": ExactTimes(_pad(times, f"times of {path}"))}
 
 
 def _pad(tensors: Sequence[Any], name: str, value: int = 0) -> Tensor:

@@ -30,7 +30,9 @@ def as_times(name: str, value: Any, device: torch.device) -> Times:
     if value is None or isinstance(value, Tensor):
         return Times(value, None, None)
     array, kind = _as_array(name, value)
-    if kind is None:
+    if array.size and isinstance(array.flat[0], str):
+        raise ValueError(f"{name} are text; convert them with pd.to_datetime or np.datetime64")
+    if kind is None and array.dtype.kind != "M":
         numbers = hasattr(value, "dtype") and array.dtype.kind in "iuf"
         return Times(torch.tensor(array.copy()).to(device) if numbers else value, None, None)
 
@@ -52,6 +54,8 @@ def _as_array(name: str, value: Any) -> tuple[np.ndarray, str | None]:
         return array, {"M": NAIVE, "m": ELAPSED}.get(array.dtype.kind)
     pairs = [_from_object(item) for item in array.flat]
     kinds = {kind for item, kind in pairs if item is not None}
+    if not kinds:  # all are missing, so they fit any kind
+        return np.full(array.shape, np.datetime64("NaT", "ns")), None
     if len(kinds) != 1:
         raise ValueError(f"{name} must be of one kind, got {' and '.join(sorted(str(kind) for kind in kinds))}")
     (kind,) = kinds
@@ -91,9 +95,16 @@ def as_length(name: str, value: Any, dated: bool) -> Any:
         if not dated:
             raise ValueError(f"{name} is a duration, but the clock is in plain numbers; give it in the clock's unit")
         return nanoseconds(name, value)
+    if isinstance(value, str):
+        raise ValueError(f'{name} must be a number or a duration such as pd.Timedelta("1h"), got the text {value!r}')
     if dated and is_number(value) and abs(value) not in (0, math.inf):
         raise ValueError(f'{name} must be a duration such as np.timedelta64(1, "h") on this clock, got {value!r}')
     return value
+
+
+def kinds_of(moments: Mapping[str, Any]) -> dict[str, str]:
+    """Return the kind of each that is a datetime or a duration."""
+    return {name: kind for name, moment in moments.items() if (kind := _from_object(moment)[1]) is not None}
 
 
 def check_kinds(kinds: Mapping[str, str | None]) -> None:

@@ -42,6 +42,9 @@ class ModalityDropout(nn.Module):
         self.keep_one = bool(keep_one)
         self.generator = generator
 
+    def _chance(self, name: str) -> float:
+        return self.p.get(name, 0.0) if isinstance(self.p, dict) else self.p
+
     def forward(self, streams: Mapping[str, Stream | None]) -> dict[str, Stream]:
         """Return the streams, with new masks in training. Those given as None are left out."""
         given = given_streams(streams)
@@ -54,8 +57,7 @@ class ModalityDropout(nn.Module):
         on_host = on_host and (self.generator is None or self.generator.device.type == "cpu")
         device = torch.device("cpu") if on_host else features.device
         draws = _uniform((2, len(names), features.shape[0]), device, self.generator)
-        chances = [self.p.get(name, 0.0) if isinstance(self.p, dict) else self.p for name in names]
-        keep = torch.stack([draws[0, index] >= chance for index, chance in enumerate(chances)])
+        keep = torch.stack([draws[0, index] >= self._chance(name) for index, name in enumerate(names)])
         if self.keep_one:
             there = torch.stack([given[name].present.any(1) for name in names])
             spared = draws[1].where(there, -1).argmax(0) == torch.arange(len(names), device=keep.device)[:, None]

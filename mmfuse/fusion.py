@@ -153,7 +153,7 @@ class JointFusion(nn.Module):
             "slopes": None if given_slopes is None else given_slopes.tolist(),
             "rope_base": None if rope_base is None else float(rope_base),
         }
-        self._hollow = self.query.is_meta
+        self._hollow, self._has_learned = self.query.is_meta, False
         self._place_constants()
 
     @property
@@ -186,6 +186,8 @@ class JointFusion(nn.Module):
         if self.modality_dropout is not None and self.training:
             given = self.modality_dropout(given)
         batch = self._arrange(given, query_times, query_mask, query_features)
+        if self.training and torch.is_grad_enabled():
+            self._has_learned = True
         return batch.by_query(self._run_layers(batch.sequence))
 
     def extra_repr(self) -> str:
@@ -212,10 +214,11 @@ class JointFusion(nn.Module):
         """Check the input, leave out the absent tokens where their number is known, and embed the rest."""
         check_streams(given, self.streams, self.query.device)
         queries = read_queries(given, times, mask, features, self.query_dim or 0, self.query)
-        check_dates(given, queries, self._dated)
+        kind = next(iter(check_dates(given, queries, self._dated).values()), None)
         timeless = [name for name in self.streams if name in given and given[name].timeless]
         timed = [name for name in self.streams if name in given and not given[name].timeless]
-        clocks, rounding = self._clocks({name: given[name] for name in timed}, queries, len(given) == len(self.streams))
+        complete = len(given) == len(self.streams)
+        clocks, rounding = self._clocks({name: given[name] for name in timed}, queries, kind, complete)
 
         sources = [(given[name].features, given[name].mask) for name in timeless + timed]
         sources.append((queries.features, queries.mask))
@@ -230,7 +233,7 @@ class JointFusion(nn.Module):
         role = "pools" if queries.times is None else "joint" if self.joint_queries else "readers"
         plan = partial(self._plan, rounding, size, any(part.masked for part in parts))
         sequence = Sequence(plan, parts[: len(timeless)], parts[len(timeless) : -1], parts[-1], role)
-        if len(given) < len(self.streams) and torch.is_grad_enabled() and not exporting_onnx():
+        if not complete and torch.is_grad_enabled() and not exporting_onnx():
             # No tokens, but the parameters join the graph, as DistributedDataParallel requires.
             absent = {name: width for name, width in self.streams.items() if name not in given}
             nothing = [self._embed(name, self.query.new_zeros(size, 0, width)) for name, width in absent.items()]
@@ -238,7 +241,9 @@ class JointFusion(nn.Module):
         lengths = {name: part.length for name, part in zip(timeless + timed, parts, strict=False)}
         return _Batch(sequence, lengths, queries, places)
 
-    def _clocks(self, timed: dict[str, Stream], queries: Queries, complete: bool) -> tuple[list[Tensor], Rounding]:
+    def _clocks(
+        self, timed: dict[str, Stream], queries: Queries, kind: str | None, complete: bool
+    ) -> tuple[list[Tensor], Rounding]:
         """Return the times of the streams, then those of the queries, on one clock. ``complete``: none is left out."""
         stamps = [stream._stamps(f'stream "{name}"') for name, stream in timed.items()]
         if queries.times is not None:
@@ -250,8 +255,11 @@ class JointFusion(nn.Module):
         clocks, rounding = align(stamps, 1 / self.time_unit, causal=self.window is not None and self.window[1] <= 0)
         if self.check_clocks and not exporting_onnx():
             named = {part.name: clock for part, clock in zip(stamps, clocks, strict=True)}
-            mismatch.check_one_clock(named, rounding.origin, self.time_unit)
-            if complete and self._fixed_settings["slopes"] is None:  # slopes of the user's own set the reach
+            mismatch.check_one_clock(named, rounding.origin, self.time_unit, kind)
+            for name, stream in timed.items() if self._dated else ():
+                mismatch.check_nanoseconds(name, stream, self.time_unit)
+            # Slopes of the user's own set the reach. And once weights have been learned with a unit, it is no mistake.
+            if complete and self._fixed_settings["slopes"] is None and (self.training or not self._has_learned):
                 mismatch.check_time_unit(timed, dict(zip(timed, clocks, strict=False)), self.time_unit)
         return clocks, rounding
 
@@ -304,7 +312,6 @@ class JointFusion(nn.Module):
             settings.check_same(settings.decode(state), self._settings())
 
     def _settings(self) -> dict[str, Any]:
-        dropout = self.modality_dropout
         return self._fixed_settings | {
             "streams": self.streams,
             "time_unit": self.time_unit,
@@ -314,7 +321,7 @@ class JointFusion(nn.Module):
             "heads": self.heads,
             "query_dim": self.query_dim and int(self.query_dim),
             "joint_queries": self.joint_queries,
-            "modality_dropout": None if dropout is None else {"p": dropout.p, "keep_one": dropout.keep_one},
+            "modality_dropout": self.modality_dropout,
             "learn_slopes": self.log_slopes is not None,
             "window": self.window,
             "check_clocks": self.check_clocks,
@@ -325,7 +332,7 @@ class JointFusion(nn.Module):
         self.set_extra_state(state_dict.get(prefix + _SETTINGS))
         state_dict[prefix + _SETTINGS] = None  # in torch's own copy
         super()._load_from_state_dict(state_dict, prefix, *rest)
-        self._hollow = False
+        self._hollow, self._has_learned = False, True
         self._place_constants()
 
     def reset_parameters(self) -> None:
@@ -352,6 +359,7 @@ class JointFusion(nn.Module):
         # transformers builds a model without values, loads what its checkpoint has, initialises the kinds of layer
         # that it knows, and then sets this mark on each module. It offers no other hook.
         if name == "_is_hf_initialized" and self._hollow and not self.query.is_meta:
+            self._has_learned = getattr(self.query, "_is_hf_initialized", False)
             self._reset_own()
             self._hollow = False
 

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from mmfuse.checks import can_read, require
+from mmfuse.dates import ELAPSED
 from mmfuse.stream import Stream
 
 # With the default slopes, the flattest head's attention falls by a factor of e over this distance.
@@ -19,6 +20,8 @@ FAR = 256
 MANY = 8
 # Tokens this far apart are next to invisible to each other in the steepest head.
 LONELY = 30
+# Steps under this are ones that the time unit may have been chosen for.
+CLOSE = 2.5
 
 _OPT_OUT = "(or set check_clocks=False)"
 
@@ -46,8 +49,11 @@ def check_start(name: str, stream: Stream, query_times: Tensor, query_mask: Tens
     )
 
 
-def check_one_clock(clocks: Mapping[str, Tensor], origin: Tensor | float, unit: float) -> None:
-    """Compare each set of times with the last. All come from :func:`mmfuse.clock.align`, with their ``origin``."""
+def check_one_clock(clocks: Mapping[str, Tensor], origin: Tensor | float, unit: float, kind: str | None) -> None:
+    """Compare each set of times with the last. All come from :func:`mmfuse.clock.align`, with their ``origin``.
+
+    ``kind`` is that of their datetimes, if they have any.
+    """
     clocks = {name: times for name, times in clocks.items() if times.shape[1] > 0}
     if len(clocks) < 2:
         return
@@ -63,11 +69,12 @@ def check_one_clock(clocks: Mapping[str, Tensor], origin: Tensor | float, unit: 
 
     count = torch.stack([(times < math.inf).sum(1, keepdim=True) for times in clocks.values()])
     larger, smaller, longest = size.maximum(size[-1]), size.minimum(size[-1]), extent.amax(0)
-    # One side holds Unix times of 1988 to 2059, in seconds or a thousandth part of them, and the other cannot.
-    digits = larger.log10() - 8.75
-    dated = (digits > 0) & (digits % 3 < 0.7) & (larger > 5 * smaller) & (gap > FAR * unit) & (gap > 4 * longest)
-    # A whole recording lies beyond the reach of every head.
-    apart = (count >= MANY) & (gap > 40 * FAR * unit) & (gap > 100 * longest)
+    # One side holds Unix times and the other cannot. Among datetimes, that one was read in too small a unit.
+    dated = _is_unix(larger) & (larger > (5 if kind is None else 500) * smaller) & (kind != ELAPSED)
+    dated = dated & (gap > FAR * unit) & (gap > 4 * longest)
+    # A whole recording lies beyond the reach of every head. A short one that lies before the rest may be history.
+    apart = (count >= MANY) & (gap > 40 * FAR * unit) & (gap > 100 * longest) & (kind is None)
+    apart = apart & ((first > last[-1]) | (2 * extent > longest))
     # Both count from 0 and end a thousand or a million times apart, so one side's steps are absurd.
     ratio, step = (size / size[-1]).log10(), extent / (count - 1) / unit
     squeezed, stretched = (count >= MANY) & (step > 0) & (step < 0.01), (count >= MANY) & (step > 100)
@@ -80,13 +87,34 @@ def check_one_clock(clocks: Mapping[str, Tensor], origin: Tensor | float, unit: 
     for index, name in enumerate(names):
         require(
             ~lost[index],
-            f"{name} are on another clock than {reference}, so the stream would be ignored; "
+            f"{name} are on another clock than {reference}, so one side would be ignored; "
             f"give all times in one unit and from one origin {_OPT_OUT}",
         )
 
 
+def _is_unix(size: Tensor) -> Tensor:
+    """Whether a number is a Unix time of 1988 to 2059, in seconds or a thousandth, millionth or billionth of them."""
+    digits = size.log10() - 8.75
+    return (digits > 0) & (digits % 3 < 0.7)
+
+
+def check_nanoseconds(name: str, stream: Stream, unit: float) -> None:
+    """Catch datetimes that were cast to integers in another unit, where plain integers stand for nanoseconds."""
+    if stream._kind is not None or stream.features.shape[1] < 2:
+        return
+    times = stream.times.double()
+    present = stream.present.to(times.device)
+    first, last = times.where(present, math.inf).amin(1), times.where(present, 0).amax(1)
+    step = (last - first) / (present.sum(1) - 1)
+    require(
+        ~(_is_unix(first) & _is_unix(last) & (last < 1e17) & (step > 0) & (step < unit / 10)).all(),
+        f'times of stream "{name}" look like Unix seconds, milliseconds or microseconds, but beside a duration as '
+        f"time_unit integers are nanoseconds; pass the datetimes themselves {_OPT_OUT}",
+    )
+
+
 def check_time_unit(streams: Mapping[str, Stream], clocks: Mapping[str, Tensor], unit: float) -> None:
-    """Require that in some stream a tenth of the steps are short. ``clocks`` has every timed stream of the module."""
+    """Require short steps in some stream. ``clocks`` has every timed stream of the module."""
     if not clocks or any(stream.rate is not None and stream.rate * unit > 1 / LONELY for stream in streams.values()):
         return
     fits, evidence = [], []
@@ -94,12 +122,14 @@ def check_time_unit(streams: Mapping[str, Stream], clocks: Mapping[str, Tensor],
         steps = times.sort().values.diff()
         real = (steps > 0) & (steps < math.inf)
         evidence.append(real.sum())
+        mostly_short = (real & (steps < LONELY * unit)).sum() * 2 > evidence[-1]
+        in_bursts = (real & (steps < CLOSE * unit)).sum() * 10 > evidence[-1]
         # A stream that is absent may be the one that the unit was chosen for.
-        fits.append(((real & (steps < LONELY * unit)).sum() * 10 > evidence[-1]) | (times == math.inf).all())
+        fits.append(mostly_short | in_bursts | (times == math.inf).all())
         if can_read(times) and fits[-1]:
             return
     require(
         torch.stack(fits).any() | (torch.stack(evidence).sum() < 2 * MANY),
-        f"time_unit is too small: in every stream the tokens lie {LONELY} or more time units apart, and hardly see "
+        f"time_unit is too small: in every stream most tokens lie {LONELY} or more time units apart, and hardly see "
         f"each other. Give the step that matters, in the timestamps' own unit {_OPT_OUT}",
     )

@@ -4,10 +4,11 @@ To leave absent tokens out, the module must know how many are present, and askin
 mask is counted as it leaves the host, and the tensor on the device remembers the counts until it is written to.
 """
 
-from typing import Any
+from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_map_only
 
 from mmfuse.checks import HALF, can_read
 from mmfuse.clock import clock_device
@@ -33,7 +34,7 @@ def is_capturing(tensor: Tensor) -> bool:
 
 def move_mask(mask: Tensor, device: torch.device, non_blocking: bool = False) -> Tensor:
     moved = Tensor.to(mask, device, non_blocking=non_blocking)
-    return moved if moved is mask or mask.ndim != 2 else _remember(moved, mask)
+    return moved if moved.device == mask.device or mask.ndim != 2 else _remember(moved, mask)
 
 
 def combine_masks(mask: Tensor | None, keep: Tensor, device: torch.device) -> Tensor:
@@ -59,23 +60,40 @@ def _version(mask: Tensor) -> int:
 class _Collated(Tensor):
     """A tensor of :func:`mmfuse.collate` that minds how it is moved. All its other methods give plain tensors."""
 
-    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+    plain: Tensor  # the same memory
+
+    def __new__(cls, plain: Tensor) -> Self:
+        tensor = plain.as_subclass(cls)
+        tensor.plain = plain
+        return tensor
+
+    @classmethod
+    def __torch_function__(cls, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        # A compiled graph cannot take a subclass. Since only the plain twins are used, they become its inputs.
+        args, kwargs = tree_map_only(_Collated, lambda x: getattr(x, "plain", x), (args, kwargs or {}))
+        with torch._C.DisableTorchFunctionSubclass():
+            return function(*args, **kwargs)
 
     def cuda(self, device: Any = None, non_blocking: bool = False) -> Tensor:  # type: ignore[override]
         return self.to("cuda" if device is None else device, non_blocking=non_blocking)
 
     def pin_memory(self, *args: Any) -> Tensor:
-        return super().pin_memory(*args).as_subclass(type(self))
+        return type(self)(self.plain.pin_memory(*args))
 
     def __deepcopy__(self, memo: dict[int, Any]) -> Tensor:
-        return self.clone().as_subclass(type(self))
+        return type(self)(self.plain.clone())
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return type(self), (self.plain,)
 
 
 class CountedMask(_Collated):
     """It is counted as it leaves the host."""
 
     def to(self, *args: Any, **kwargs: Any) -> Tensor:
-        moved = super().to(*args, **kwargs)
+        moved = self.plain.to(*args, **kwargs)
+        if moved is self.plain:
+            return self
         return _remember(moved, self) if moved.dtype == torch.bool else moved
 
 
@@ -87,7 +105,8 @@ class ExactTimes(_Collated):
         asked = self.new_empty(0, dtype=torch.uint8).to(*args, **kwargs)
         dtype = self.dtype if asked.dtype in (*HALF, torch.uint8) else asked.dtype
         options = {name: kwargs[name] for name in ("non_blocking", "copy") if name in kwargs}
-        return super().to(clock_device(asked.device), dtype, **options)
+        moved = self.plain.to(clock_device(asked.device), dtype, **options)
+        return self if moved is self.plain else moved
 
 
 torch.serialization.add_safe_globals([CountedMask, ExactTimes])

@@ -18,7 +18,7 @@ FEWEST_ROWS, FEWEST_WEIGHTS = 128, 1 << 15
 
 
 def takes(x: Tensor) -> bool:
-    return _AVX512 and x.is_cpu and x.dtype == torch.float32 and torch.backends.mkldnn.enabled
+    return _AVX512 and x.is_cpu and x.dtype == torch.float32 and bool(torch.backends.mkldnn.enabled)
 
 
 def linear(x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:

@@ -1,7 +1,7 @@
 """The settings of a :class:`mmfuse.JointFusion`, as they are given and as one tensor in its state dict.
 
-The tensor holds the bytes of a JSON object, each as a float. So it passes through safetensors, casts to half
-precision and averages of weights unharmed.
+The tensor passes unharmed through safetensors, casts to half precision and averages of weights. It starts with the
+chances of dropout, which may differ among the models of an average, and goes on with the bits of a JSON object.
 """
 
 import json
@@ -22,15 +22,30 @@ FORMAT = 1
 
 
 def encode(settings: dict[str, Any]) -> Tensor:
-    return torch.tensor(list(json.dumps({"format": FORMAT} | settings).encode()), dtype=torch.float32, device="cpu")
+    exact: dict[str, Any] = {"format": FORMAT} | settings
+    dropout, hiding = exact.pop("dropout"), exact.pop("modality_dropout")
+    hidden = [0.0 if hiding is None else hiding._chance(name) for name in settings["streams"]]
+    chances = [dropout, hiding is not None and hiding.keep_one, *hidden]
+    bits = np.unpackbits(np.frombuffer(json.dumps(exact).encode(), np.uint8))
+    return torch.tensor([len(chances), *chances, *bits.tolist()], dtype=torch.float32, device="cpu")
 
 
 def decode(saved: Tensor) -> dict[str, Any]:
     try:
-        settings = dict(json.loads(bytes(saved.float().round().long().tolist())))
-        version = settings.pop("format")
-    except (ValueError, TypeError, KeyError, AttributeError) as error:
-        raise ValueError('the saved settings of JointFusion, the entry "_extra_state", are damaged') from error
+        count, *numbers = saved.tolist()
+        dropout, keep_one, *hidden = (round(chance, 6) for chance in numbers[: round(count)])
+        bits = np.array(numbers[round(count) :])
+        if len(bits) % 8 or (abs(bits - bits.round()) > 0.1).any():
+            raise ValueError("not whole bytes")
+        settings = dict(json.loads(np.packbits(bits > 0.5).tobytes()))
+        version, hiding = settings.pop("format"), dict(zip(settings["streams"], hidden, strict=True))
+    except (ValueError, TypeError, KeyError, AttributeError, OverflowError) as error:
+        raise ValueError(
+            'the saved settings of JointFusion, the entry "_extra_state", are damaged, or an average of different ones'
+        ) from error
+    settings["dropout"] = dropout
+    hiding = {name: chance for name, chance in hiding.items() if chance}
+    settings["modality_dropout"] = ModalityDropout(hiding, keep_one=keep_one > 0.5) if hiding else None
     if version != FORMAT:
         raise ValueError(f"the saved settings have format {version}, and this release reads {FORMAT}; upgrade mmfuse")
     return settings
@@ -42,8 +57,6 @@ def as_arguments(settings: dict[str, Any]) -> dict[str, Any]:
     if arguments.pop("nanoseconds"):
         arguments["time_unit"] = _duration(settings["time_unit"])
         arguments["window"] = settings["window"] and tuple(_duration(side) for side in settings["window"])
-    if settings["modality_dropout"] is not None:
-        arguments["modality_dropout"] = ModalityDropout(**settings["modality_dropout"])
     return arguments
 
 

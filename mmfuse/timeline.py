@@ -85,12 +85,15 @@ def take(x: Tensor, order: Tensor | None) -> Tensor:
     """Pick tokens from ``[B, ..., N, C]`` by ``[B or 1, M]``."""
     if order is None:
         return x
+    index = order.view(order.shape[0], *[1] * (x.ndim - 3), order.shape[1], 1)
+    if not x.is_cpu:
+        return x.gather(-2, index.expand(*x.shape[:-2], -1, x.shape[-1]))
     if x.ndim == 4 and not x.is_contiguous():  # heads that were split off the features: their rows lie together
         return take(x.transpose(1, 2).flatten(2), order).unflatten(2, (x.shape[1], x.shape[3])).transpose(1, 2)
-    # Copying whole rows is several times faster than `gather`, which indexes each element.
+    # On a CPU, copying whole rows is several times faster than `gather`, which indexes each element.
     *outer, length, width = x.shape
     starts = torch.arange(math.prod(outer), device=x.device).view(*outer, 1) * length
-    rows = starts + order.view(order.shape[0], *[1] * (x.ndim - 3), order.shape[1])
+    rows = starts + index[..., 0]
     return x.flatten(0, -2).index_select(0, rows.flatten()).view(*outer, order.shape[1], width)
 
 

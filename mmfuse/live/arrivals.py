@@ -4,6 +4,9 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+# A step of this many times the recent ones is suspect.
+SURPRISE = 16
+
 
 @dataclass
 class Arrivals:
@@ -11,7 +14,7 @@ class Arrivals:
 
     max_delay: float
     in_order: bool
-    #: A token that lies further than this beyond all before it may have a wrong time.
+    #: A token that lies no further than this beyond all before it is always believed.
     leap: float
     #: By stream: no token at or before this is still to come.
     complete: dict[str, float]
@@ -24,6 +27,7 @@ class Arrivals:
     present: float = -math.inf
     trusted: float = -math.inf  # the latest time that has been believed
     previous: float = -math.inf  # the latest time in the previous chunks, believed or not
+    pace: float | None = None  # how far time has lately moved on in one call
 
     def due(self, told: Mapping[str, float]) -> float:
         """The time up to which queries wait no longer. ``told`` is what the caller says is complete."""
@@ -60,12 +64,16 @@ class Arrivals:
             return
         if self.trusted == -math.inf:
             self.trusted = times[0]
-        if min(self.previous, times[-1]) > self.trusted + self.leap:  # two calls in a row agree that time has leapt
+        # In a sparse feed, long steps are ordinary.
+        pace, before = self.leap if self.pace is None else self.pace, self.trusted
+        leap = max(self.leap, SURPRISE * pace)
+        if min(self.previous, times[-1]) > self.trusted + leap:  # two calls in a row agree that time has leapt
             self.trusted = min(self.previous, times[-1])
         self.previous = times[-1]
         for time in times:
-            if time <= self.trusted + self.leap:
+            if time <= self.trusted + leap:
                 self.trusted = max(self.trusted, time)
+        self.pace = max(self.trusted - before, pace / 2)
         # A stream's next chunk may take the present back, so that a time that was a little wrong does no lasting harm.
         for name, own in chunks.items():
             if own:

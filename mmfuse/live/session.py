@@ -13,7 +13,7 @@ from torch import Tensor
 from mmfuse import mismatch
 from mmfuse.checks import is_number
 from mmfuse.clock import Rounding, Stamps, align, clock_device
-from mmfuse.dates import Duration, Moment, as_length, check_kinds, nanoseconds
+from mmfuse.dates import Duration, Moment, as_length, check_kinds, kinds_of, nanoseconds
 from mmfuse.fusion import JointFusion
 from mmfuse.inputs import Queries, check_dates, check_names, check_streams, read_queries
 from mmfuse.live.arrivals import Arrivals
@@ -137,8 +137,11 @@ class LiveFusion:
         fusion, state, given = self.fusion, self._state, given_streams(streams)
         queries = self._read(given, query_times, query_features)
         check_names(reached or {}, fusion.streams, "reached")
-        told = {name: self._instant(f"reached[{name!r}]", time) for name, time in (reached or {}).items()}
-        present = None if now is None else self._instant("now", now)
+        instants = {f"reached[{name!r}]": time for name, time in (reached or {}).items()}
+        instants |= {} if now is None else {"now": now}
+        moments = {name: self._instant(name, time) for name, time in instants.items()}
+        told, present = {name: moments[f"reached[{name!r}]"] for name in reached or {}}, moments.get("now")
+        kinds = check_dates(given, queries, fusion._dated) | kinds_of(instants)
         timed = {name: stream for name, stream in given.items() if not stream.timeless}
         timeless = {name: _present_features(stream) for name, stream in given.items() if stream.timeless}
         for name, features in timeless.items():
@@ -146,7 +149,7 @@ class LiveFusion:
                 raise ValueError(f'stream "{name}" is timeless, so it can come only once, and before the first answer')
         stamps = [_present(stream._stamps(f'stream "{name}"')) for name, stream in timed.items()]
         stamps.append(_present(queries.stamps()))
-        *clocks, query_clock = self._start_clock(stamps, check_dates(given, queries, fusion._dated))
+        *clocks, query_clock = self._start_clock(stamps, kinds, present)
 
         for name, features in timeless.items():
             state.timeless = state.timeless.then(
@@ -262,13 +265,19 @@ class LiveFusion:
         if isinstance(time, Moment) and self.fusion._dated:
             return nanoseconds(name, time)
         number: float = time.item() if hasattr(time, "item") and math.prod(time.shape) == 1 else time
-        if isinstance(time, Moment) or not is_number(number) or math.isnan(number):
+        # Floats cannot hold nanoseconds, so on such a clock they are some other unit.
+        misfit = isinstance(time, Moment) or (
+            self.fusion._dated and isinstance(number, float) and abs(number) < math.inf
+        )
+        if misfit or not is_number(number) or math.isnan(number):
             raise ValueError(f"{name} must be a time on the streams' clock, got {time!r}")
         return number
 
-    def _start_clock(self, stamps: list[Stamps], kinds: dict[str, str]) -> list[Tensor]:
+    def _start_clock(self, stamps: list[Stamps], kinds: dict[str, str], now: float | None = None) -> list[Tensor]:
         """Check new times against the earlier ones, and return them from the origin. This is a call's last check."""
         fusion, state = self.fusion, self._state
+        kinds = {name: kind for name, (_, kind) in state.clocks.items() if kind is not None} | kinds
+        check_kinds(kinds)
         filled = [part for part in stamps if len(part.times)]
         if not filled:
             return [part.times.double() for part in stamps]
@@ -279,29 +288,30 @@ class LiveFusion:
             for dtype, name in {dtype: name for name, (dtype, _) in state.clocks.items()}.items()
             if all(getattr(torch, dtype) != part.stored_as for part in filled)
         ]
-        check_kinds({name: kind for name, (_, kind) in state.clocks.items()} | kinds)
         _, rounding = align(earlier + filled, 1 / fusion.time_unit, causal=True)  # for its checks
         clocks = [(part.times.to(origin.dtype) - origin).double() for part in stamps]
-        if fusion.check_clocks and any(part.name not in state.clocks for part in filled):
-            self._check_newcomers(dict(zip((part.name for part in stamps), clocks, strict=True)), origin.item())
+        named = {part.name: clock for part, clock in zip(stamps, clocks, strict=True) if len(clock)}
+        types = {part.name: part.stored_as for part in filled}
+        if now is not None and "now" not in state.clocks:
+            named["now"], types["now"] = clocks[0].new_tensor([now - origin.item()]), filled[0].stored_as
+        newcomers = {name: times for name, times in named.items() if name not in state.clocks}
+        if fusion.check_clocks and newcomers:
+            self._check_newcomers(newcomers, origin.item(), next(iter(kinds.values()), None))
 
         state.origin = origin
-        state.clocks |= {
-            part.name: (str(part.stored_as).removeprefix("torch."), kinds.get(part.name)) for part in filled
-        }
+        state.clocks |= {name: (str(dtype).removeprefix("torch."), kinds.get(name)) for name, dtype in types.items()}
         state.rounding = Rounding(max(state.rounding.slack, float(rounding.slack)), origin.item(), rounding.lead)
         return clocks
 
-    def _check_newcomers(self, clocks: dict[str, Tensor], origin: float) -> None:
+    def _check_newcomers(self, parts: dict[str, Tensor], origin: float, kind: str | None) -> None:
         """Compare the first times of a stream or of the queries with the rest. Later ones may be glitches."""
         state = self._state
-        parts = {name: times for name, times in clocks.items() if name not in state.clocks and len(times)}
         so_far = torch.cat((state.memory.timed.times, state.tokens.times, state.queries.times))
         if len(so_far):
             parts["the times so far"] = so_far
         first = min(float(times.min()) for times in parts.values())
         aligned = {name: (times - first)[None] for name, times in parts.items()}
-        mismatch.check_one_clock(aligned, origin + first, self.fusion.time_unit)
+        mismatch.check_one_clock(aligned, origin + first, self.fusion.time_unit, kind)
 
     def _trust_queries(self, chunks: dict[str, list[float]]) -> None:
         """Let waiting queries vouch for the time, should the very first tokens lie far beyond them."""

@@ -140,3 +140,11 @@ def test_a_stream_is_a_pytree_node():
     assert first["a"].times.tolist() == [1.5, 1.7]
     assert torch.equal(first["b"].times, streams["b"].times[:1])
     assert len(pytree.tree_leaves(streams)) == 3
+
+
+def test_a_batch_is_saved_and_copied_with_its_exact_times(tmp_path):
+    times = torch.arange(3).double()
+    batch = collate([{"streams": {"a": Stream(torch.ones(1, 3, 2), times)}, "query_times": times}])
+    torch.save(batch, tmp_path / "batch.pt")
+    for other in (torch.load(tmp_path / "batch.pt", weights_only=True), copy.deepcopy(batch)):
+        torch.testing.assert_close(other["query_times"].to("cpu").to(torch.bfloat16), times[None], rtol=0, atol=0)

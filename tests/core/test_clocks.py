@@ -88,7 +88,7 @@ DAYS = NEW_YEAR + np.arange(3)
         (lambda: make_fusion(np.timedelta64(1, "M")), "has no fixed length"),
         (lambda: make_fusion(np.timedelta64("NaT", "s")), "time_unit is NaT"),
         (lambda: stream(np.array(["9999-12-31"], "M8[D]")), "within the years 1679 to 2260"),
-        (lambda: stream(pd.Series(["2024-01-01"])), "must be a tensor, got Series"),
+        (lambda: stream(pd.Series(["2024-01-01"])), "times of the stream are text"),
         (lambda: stream([datetime.date(2024, 1, 1), 3.0]), "must be of one kind"),
         (lambda: collate([stream(DAYS), stream(DAYS - NEW_YEAR)]), "give all times in one kind"),
         (lambda: Stream(torch.ones(1, 3, 2), DAYS, timeless=True), "takes neither times nor a rate"),
@@ -214,3 +214,49 @@ def test_causal_resampling_is_pandas_merge_asof(seed, length, gap):
     result = resample(source, asked, max_gap=gap, causal=True)
     assert result.mask[0].tolist() == expected.notna().tolist()
     assert result.features[0, :, 0].tolist() == expected.fillna(0).tolist()
+
+
+@pytest.mark.parametrize(
+    ("unit", "a", "b", "asked"),
+    [
+        (HOUR, np.arange(2) * HOUR, None, np.array([300]) * HOUR),  # in nanoseconds, like a date in microseconds
+        (24 * HOUR, DAYS, np.array(["1975-05-01"], "M8[D]"), DAYS),
+        (HOUR, NEW_YEAR + np.arange(48) * HOUR, NEW_YEAR + (np.arange(48) - 20_000) * HOUR, DAYS),
+        (1, np.arange(48), np.arange(12) - 20_000, np.array([48])),  # a short stay, two years ago
+    ],
+)
+def test_old_history_is_on_the_same_clock(unit, a, b, asked):
+    assert make_fusion(unit, "ab")({"a": stream(a), "b": b if b is None else stream(b)}, asked).isfinite().all()
+
+
+@pytest.mark.parametrize("per_second", [1, 10**3, 10**6])
+def test_unix_times_that_were_taken_for_nanoseconds_are_refused(per_second):
+    numbers = (UNIX + HOURLY) * per_second
+    with pytest.raises(ValueError, match="on another clock"):
+        make_fusion(HOUR)({"a": stream(pd.to_datetime(numbers.numpy()))}, DAYS)
+    with pytest.raises(ValueError, match="look like Unix seconds, milliseconds or microseconds"):
+        make_fusion(HOUR)({"a": stream(numbers)}, numbers)
+    numbers = (UNIX + HOURLY) * 10**9
+    assert make_fusion(HOUR)({"a": stream(numbers)}, numbers).isfinite().all()
+
+
+def test_irregular_times_show_a_unit_that_is_too_small_but_bursts_do_not():
+    steps = torch.empty(500, dtype=torch.float64).exponential_(generator=torch.Generator().manual_seed(0)) * 60
+    with pytest.raises(ValueError, match="time_unit is too small"):
+        make_fusion(1)({"a": stream(steps.cumsum(0))})
+    steps[::4] = 1
+    assert make_fusion(1)({"a": stream(steps.cumsum(0))}).isfinite().all()
+
+
+def test_a_model_that_has_learned_serves_a_sample_that_is_sparse_throughout():
+    trained, sparse = make_fusion(1), {"a": stream(HOURLY)}
+    with pytest.raises(ValueError, match="time_unit is too small"):
+        make_fusion(1).eval()(sparse)
+    trained({"a": stream(torch.arange(20))}).sum().backward()
+    for fusion in (trained, JointFusion.from_state_dict(trained.state_dict())):
+        assert fusion.eval()(sparse).isfinite().all()
+
+
+def test_a_list_of_nat_is_an_absent_stream():
+    fusion = make_fusion(HOUR)
+    torch.testing.assert_close(fusion({"a": stream([pd.NaT] * 2)}, DAYS), fusion({}, DAYS))

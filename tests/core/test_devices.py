@@ -186,6 +186,14 @@ def test_a_captured_graph_does_not_depend_on_the_counts(monkeypatch):
 def test_without_triton_a_layer_takes_a_few_large_calls_and_no_wait(masked, monkeypatch):
     # A quarter of 10 s in a quarter of a batch of 32, with calls that are as much smaller.
     monkeypatch.setattr("mmfuse.backends.fused.CALL_SCORES", mmfuse.backends.fused.CALL_SCORES // 64)
+    sdpa = torch.nn.functional.scaled_dot_product_attention
+
+    def one_kernel(*args, **options):  # as on a GPU; on the pretended one, torch falls back on plain operators
+        before, out = len(rules.operations), sdpa(*args, **options)
+        rules.operations[before:] = ["sdpa"]
+        return out
+
+    monkeypatch.setattr(torch.nn.functional, "scaled_dot_product_attention", one_kernel)
     inputs = make_inputs(8, 4, 312) | ({"mask": torch.rand(8, 312) < 0.8} if masked else {})
     with pretend("cuda") as rules:
         inputs = {name: x.to("cuda") for name, x in inputs.items()}

@@ -4,6 +4,7 @@ import math
 import warnings
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
 from hypothesis import given, settings
@@ -294,3 +295,25 @@ def test_datetimes():
     torch.testing.assert_close(torch.cat([result.fused for result in results], 1), fusion(streams, times)[:, :5])
     with pytest.raises(ValueError, match="max_delay must be a duration"):
         LiveFusion(fusion, max_delay=120)
+
+
+def test_a_sparse_feed_is_answered_at_once():
+    live, times = LiveFusion(make_fusion(past=5), max_delay=0), [0, 10, 20, 100, 900, 901, 2000]
+    assert [live.push(chunk("imu", time), at(time)).times.tolist() for time in times] == [[time] for time in times]
+
+
+@pytest.mark.parametrize(
+    ("now", "message"),
+    [
+        (pd.Timestamp("2024-01-01 01:00"), "give all times in one kind"),
+        (1_704_067_200.0, "must be a time on the streams' clock"),
+        (1_704_067_200, "on another clock"),
+    ],
+)
+def test_now_must_be_on_the_clock_of_the_streams(now, message):
+    second, times = pd.Timedelta("1s"), pd.date_range("2024-01-01 01:00", periods=2, freq="s", tz="Europe/Berlin")
+    live = LiveFusion(make_fusion(second, 9 * second), max_delay=0)
+    streams = {"imu": Stream(torch.randn(1, 2, 2), times).to(DEVICE)}
+    with pytest.raises(ValueError, match=message):
+        live.push(streams, times, now=now)
+    assert len(live.push(streams, times, now=times[-1]).times) == 2

@@ -167,3 +167,15 @@ def test_per_sample_gradients_with_vmap_when_samples_have_their_own_times():
         assert_same({name: x[index].detach() for name, x in found.items()}, dict(zip(weights, expected, strict=True)))
     with pytest.raises(ValueError, match="query_times must be finite"):
         by_sample(weights, streams, times * math.nan, asked)
+
+
+def test_queries_without_times_are_padded_and_a_batch_without_streams_keeps_its_size():
+    fusion = JointFusion({"a": 3}, time_unit=1, dim=16, depth=1, query_dim=2)
+    samples = [
+        {"streams": {"a": Stream(torch.randn(1, 4, 3), rate=1)}, "query_features": torch.randn(count, 2)}
+        for count in (2, 3)
+    ]
+    fused, first = fusion(**collate(samples)), samples[0]
+    torch.testing.assert_close(fused[:1, :2], fusion(first["streams"], query_features=first["query_features"][None]))
+    assert not fused[0, 2].any()
+    assert JointFusion({"a": 3}, time_unit=1, dim=16)(**collate([{"streams": {}}] * 3)).shape == (3, 16)

@@ -165,3 +165,14 @@ def test_lightning_may_cast_the_model_and_the_batch(precision, dtype):
     (fused,) = trainer.predict(model, torch.utils.data.DataLoader(samples, 2, collate_fn=collate))
     assert fused.dtype == dtype
     assert (fused - expected).norm() < 0.02 * expected.norm()
+
+
+def test_a_soup_may_mix_dropouts_and_precisions_but_no_settings_that_change_results():
+    def soup(*options):
+        states = [make_fusion(**own).state_dict() for own in options]
+        return {key: sum(state[key].bfloat16() for state in states) / len(states) for key in states[0]}
+
+    mixed = JointFusion.from_state_dict(soup({"dropout": 0.25}, {"dropout": 0.125, "modality_dropout": 0.75}, {}))
+    assert (mixed.layers[0].dropout.p, mixed.modality_dropout.p) == (0.125, {"audio": 0.25, "left.imu": 0.25})
+    with pytest.raises(ValueError, match="an average of different ones"):
+        JointFusion.from_state_dict(soup({"time_unit": 1}, {"time_unit": 3}))

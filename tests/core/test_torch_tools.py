@@ -226,3 +226,15 @@ def test_two_ranks_with_different_streams_absent_agree_with_one_process(tmp_path
 
 if __name__ == "__main__":
     train_rank(int(sys.argv[1]), sys.argv[2])
+
+
+def test_a_step_compiles_on_a_batch_straight_from_collate():
+    fusion = JointFusion({"a": 3}, time_unit=1, dim=16, depth=1, check_clocks=False)
+    samples = [(torch.randn(1, length, 3), torch.arange(length).double()) for length in (3, 5)]
+    batch = collate([{"streams": {"a": Stream(x, times)}, "query_times": times} for x, times in samples])
+
+    def step(batch):
+        return (fusion(**batch)[..., 0] * batch["query_mask"] + batch["query_times"]).sum()
+
+    torch.compiler.reset()
+    torch.testing.assert_close(torch.compile(step, fullgraph=True, backend="aot_eager")(batch), step(batch))
