@@ -1,14 +1,17 @@
 """A long or wide frame as one row for each token, with one number for each column."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import numpy as np
 import pandas as pd
 
-from mmfuse.tables.columns import read_codes, read_numbers
+from mmfuse.tables.columns import distinct, read_codes, read_numbers
 from mmfuse.tables.times import NUMBERS, as_index, read_times
+
+# This many readings without one variable of the training frame are named in another way, and not merely sparse.
+_ENOUGH_READINGS = 100
 
 
 @dataclass
@@ -21,6 +24,7 @@ class Layout:
     value: str | None
     clock: str | None = None
     step: float | None = None  # in the clock's unit
+    unread: list[Any] = field(default_factory=list)  # the variables that a long training frame had besides
 
 
 class Cells(NamedTuple):
@@ -90,9 +94,16 @@ def _dated(frame: pd.DataFrame, layout: Layout) -> tuple[pd.DataFrame, np.ndarra
 
 
 def _from_long(frame: pd.DataFrame, times: np.ndarray, layout: Layout, variables: list[Any]) -> Cells:
-    places = read_codes(get_column(frame, layout.variable), variables)
+    names = get_column(frame, layout.variable)
+    places = read_codes(names, variables)
     readings = read_numbers(get_column(frame, layout.value))
     used = (places >= 0) & ~np.isnan(readings)
+    enough = np.count_nonzero(~np.isnan(readings)) >= _ENOUGH_READINGS
+    if enough and not (places >= 0).any() and not names.isin(layout.unread).any():
+        raise ValueError(
+            f'column "{layout.variable}" names none of the fitted variables, such as {variables[:3]}, '
+            f"but {distinct(names)[:3]}; name them as in training"
+        )
     tokens, keys, ends = _tokens(frame.loc[used, layout.by], times[used], layout)
     cells, size = places[used].astype(np.int64) * len(ends) + tokens, len(variables) * len(ends)
     with np.errstate(invalid="ignore"):  # 0 / 0 marks a missing cell

@@ -116,4 +116,16 @@ def read_codes(column: pd.Series, categories: list[Any]) -> np.ndarray:
     check_content(column, content(pd.Index(categories)), "in training it held")
     codes, found = pd.factorize(column)
     places = {category: place for place, category in enumerate(categories)}
+    _check_spelling(column.name, [value for value in found if value not in places], categories)
     return np.array([*(places.get(value, -1) for value in found), np.nan])[codes]
+
+
+def _check_spelling(name: Any, unknown: list[Any], categories: list[Any]) -> None:
+    """Refuse text that would be a known category but for its letter case or the spaces around it."""
+    spellings = {category.strip().casefold(): category for category in categories if isinstance(category, str)}
+    for value in unknown:
+        if isinstance(value, str) and (known := spellings.get(value.strip().casefold())) is not None:
+            raise ValueError(
+                f'column "{name}" holds "{value}", but the encoder knows "{known}"; '
+                "spell them alike, or rename one if they are different things"
+            )

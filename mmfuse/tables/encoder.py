@@ -100,6 +100,8 @@ class Encoder:
             _, layout.clock = read_times(get_column(frame, time))
             layout.step = None if step is None else read_length("step", step, layout.clock)
         categories = _choose_columns(frame, layout, None if columns is None else _as_list(columns))
+        if variable is not None:
+            layout.unread = [name for name in distinct(frame[variable]) if name not in categories]
         encoder = cls(layout, features, [_Column(name, known) for name, known in categories.items()])
 
         cells, history = encoder._read(frame, None)

@@ -146,6 +146,26 @@ def test_an_unseen_category_is_present_but_none_of_the_known_ones():
     assert encoder.encode(new).features.tolist() == [[0, 1, 1, 0, 1, 1], [0, 0, 1, 0, 0, 1], [0] * 6]
 
 
+@pytest.mark.parametrize("dtype", [str, "category"])
+@pytest.mark.parametrize("spelling", ["Lactate", "lactate ", "\tLACTATE\xa0"])
+@pytest.mark.parametrize("layout", [{}, {"variable": "test", "value": "result"}])
+def test_another_spelling_of_a_category_or_variable_is_refused(layout, spelling, dtype):
+    frame = pd.DataFrame({"hour": [0, 1, 2], "test": ["lactate", "mg", "Mg"], "result": [1.0, 2, 3]})
+    encoder = Encoder.fit(frame, time="hour", **layout)
+    assert len(encoder.encode(frame).features.unique(dim=0)) == 3  # what training told apart stays apart
+    with pytest.raises(ValueError, match=f'holds "{spelling}", but the encoder knows "lactate"'):
+        encoder.encode(frame.replace("lactate", spelling).astype({"test": dtype}))
+
+
+def test_a_long_frame_with_other_names_is_refused_but_a_sparse_one_is_not():
+    frame = pd.DataFrame({"hour": range(101), "test": ["lactate"] + ["pulse"] * 100, "result": 1.0})
+    encoder = Encoder.fit(frame, ["lactate"], time="hour", variable="test", value="result")
+    encoder = Encoder.from_dict(json.loads(json.dumps(encoder.to_dict())))
+    assert len(encoder.encode(frame[1:])) == len(encoder.encode(frame[:99].assign(test="LAC"))) == 0
+    with pytest.raises(ValueError, match=r"none of the fitted variables, such as \['lactate'\], but \['LAC'\]"):
+        encoder.encode(frame.assign(test="LAC"))
+
+
 @pytest.mark.parametrize("dtype", ["Int64", "Float32", object, "category"])
 def test_numbers_may_be_stored_in_any_way(dtype):
     frame = pd.DataFrame({"x": [1, None, 3], "flag": [True, None, False]})
