@@ -85,10 +85,10 @@ def hour(detector, videos, args):
     video = make_video(args.folder, PIECE, 3, (640, 360))
     images = [rgb for _, rgb in frames_of(video)]
     shots = images + [cv2.convertScaleAbs(rgb, alpha=0.6) for rgb in images]
-    frames = ((index / 25, shots[index % len(shots)]) for index in range(25 * 3600))
+    frames = ((index / 25, shots[index % len(shots)]) for index in range(1500 * args.minutes))
     print("| Minutes | Last id | CPU time a frame | Peak memory |\n" + "|---" * 4 + "|")
     with detector.live(args.delays[0]) as session:
-        started, period = time.process_time(), 25 * 600
+        started, period = time.process_time(), 250 * args.minutes
         for count, (answers, _) in enumerate(play(session, frames, read_audio(video), args.chunk), 1):
             if count % period == 0:
                 cost, started = (time.process_time() - started) / period, time.process_time()
@@ -96,7 +96,7 @@ def hour(detector, videos, args):
                     20 if sys.platform == "darwin" else 10
                 )
                 last = answers[-1].faces[-1].id
-                print(f"| {count // 1500} | {last} | {1000 * cost:.1f} ms | {peak:.0f} MB |", flush=True)
+                print(f"| {count / 1500:g} | {last} | {1000 * cost:.1f} ms | {peak:.0f} MB |", flush=True)
 
 
 if __name__ == "__main__":
@@ -107,6 +107,7 @@ if __name__ == "__main__":
     parser.add_argument("--model", default="small")
     parser.add_argument("--delays", type=float, nargs="+", default=[0.4, 0.1])
     parser.add_argument("--chunk", type=float, default=0.02, help="seconds of sound in each push")
+    parser.add_argument("--minutes", type=int, default=60, help="the length of the session of `hour`")
     args = parser.parse_args()
     # As `mmfuse-asd live` sets them.
     cv2.setNumThreads(1)

@@ -9,6 +9,7 @@ from mmfuse_asd.media.picture import Moment, Picture
 from mmfuse_asd.media.sound import Sound
 from mmfuse_asd.pipeline import Stage
 from mmfuse_asd.video.networks import Face, scan
+from mmfuse_asd.video.stillness import Lookout
 from mmfuse_asd.video.tracks import EPSILON
 
 # Seconds between scans of the whole picture, and between scans by tiles.
@@ -74,10 +75,13 @@ class Scanning(Stage[Frame, Frame]):
 
     def __init__(self) -> None:
         self._last_scan = self._last_tiles = -math.inf
+        self._lookout = Lookout()
 
     def push(self, item: Frame) -> list[Frame]:
         if (picture := item.picture) is None:
             return [item]
+        if picture.starts_shot:
+            self._lookout = Lookout()
         since_tiles = math.inf if picture.starts_shot else picture.time - self._last_tiles + EPSILON
         tiled = since_tiles >= (SCAN_EVERY if picture.ends_shot else TILES_EVERY)
         if not (tiled or picture.ends_shot or picture.time - self._last_scan + EPSILON >= SCAN_EVERY):
@@ -88,7 +92,7 @@ class Scanning(Stage[Frame, Frame]):
         return [item._replace(candidates=self._scan(picture, tiled))]
 
     def _scan(self, picture: Picture, tiled: bool) -> list[Face]:
-        return scan(picture, tiled=tiled)
+        return scan(picture, tiled=tiled, look=self._lookout)
 
 
 class BackgroundScanning(Scanning):
@@ -117,7 +121,7 @@ class BackgroundScanning(Scanning):
         self._thread.shutdown(cancel_futures=True)
 
     def _scan(self, picture: Picture, tiled: bool) -> list[Face]:
-        self._running = self._thread.submit(scan, picture, tiled=tiled)
+        self._running = self._thread.submit(scan, picture, tiled=tiled, look=self._lookout)
         self._due = picture.time + (SCAN_EVERY - EPSILON if tiled else 0)
         # The larger faces of a new shot are wanted at once.
         return scan(picture, tiled=False) if picture.starts_shot else []

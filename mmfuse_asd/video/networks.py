@@ -3,6 +3,7 @@
 import math
 import os
 import threading
+from collections.abc import Callable
 from functools import cache
 from pathlib import Path
 from typing import NamedTuple
@@ -144,18 +145,18 @@ def detect(picture: Picture, region: np.ndarray, scale: float = 1.0, min_score: 
     return faces
 
 
-def scan(picture: Picture, *, tiled: bool) -> list[Face]:
+def scan(picture: Picture, *, tiled: bool, look: Callable[[Picture, np.ndarray], list[Face]] = detect) -> list[Face]:
     """Return what may be faces in the whole picture. Tiles find smaller ones, at up to 16 times the cost."""
     width, height = picture.size
     longer = max(width, height)
-    faces = detect(picture, np.array([0, 0, width, height]))
+    faces = look(picture, np.array([0, 0, width, height]))
     tile = float(np.interp(longer, list(TILE_SIDES), list(TILE_SIDES.values())))
     if tiled and tile < 0.8 * longer:
         xs, ys = (
             np.linspace(0, max(0, side - tile), 1 + max(0, math.ceil((side - tile) / (tile - TILE_OVERLAP * longer))))
             for side in picture.size
         )
-        in_tiles = [face for y in ys for x in xs for face in detect(picture, np.array([x, y, x + tile, y + tile]))]
+        in_tiles = [face for y in ys for x in xs for face in look(picture, np.array([x, y, x + tile, y + tile]))]
         for face in sorted(in_tiles, key=lambda face: -face.score):
             if not any(same_place(face.box, other.box) for other in faces):
                 faces.append(face)
