@@ -59,6 +59,10 @@ class Clip:
         """Return these frames, with all of the audio."""
         return replace(self, **{name: getattr(self, name)[index] for name in self._per_frame()})
 
+    def between(self, start: float, end: float) -> "Clip":
+        """Return the frames from ``start`` up to ``end`` seconds, with all of the audio."""
+        return self.frames(slice(*self.times.searchsorted([start, end])))
+
     @staticmethod
     def join(clips: Sequence["Clip"]) -> "Clip":
         """Return the frames of consecutive clips as one, with the audio of the first."""

@@ -2,7 +2,8 @@
 
 import math
 from collections import deque
-from collections.abc import Sequence
+from dataclasses import replace
+from functools import cache
 from numbers import Real
 from typing import NamedTuple, Self
 
@@ -13,7 +14,9 @@ from mmfuse_asd.media.feed import Feed, checked_picture
 from mmfuse_asd.media.picture import Picture
 from mmfuse_asd.model import ROAMASD
 from mmfuse_asd.pipeline import Pipeline, Stage
+from mmfuse_asd.scoring.aligning import Aligning
 from mmfuse_asd.scoring.grid import GridScorer
+from mmfuse_asd.scoring.judging import Judging
 from mmfuse_asd.scoring.scene import Scene
 from mmfuse_asd.scoring.trailing import TrailingScorer
 from mmfuse_asd.video.cropping import face_stages
@@ -24,9 +27,36 @@ from mmfuse_asd.video.tracks import EPSILON
 MAX_DELAY = 3.0
 
 
-def speaker_pipeline(model: ROAMASD, faces: Sequence[Stage], *, live: bool) -> Pipeline:
-    """Return the pipeline from moments to scenes, given :func:`face_stages`. Files and live sessions both run it."""
-    return Pipeline([*faces, TrailingScorer(model) if live else GridScorer(model)])
+class Scoring:
+    """The stages from stretches to scenes. Files and live sessions both run them after :func:`face_stages`.
+
+    Args:
+        model: In eval mode.
+        raw: Whether to give the model's own scores, with no offset corrected and each face judged alone.
+
+    Attributes:
+        preprocessing: What the stretches must hold.
+    """
+
+    def __init__(self, model: ROAMASD, *, raw: bool) -> None:
+        self._model, self._raw = model, raw
+        self.preprocessing = rule = model.config.preprocessing
+        # A model that does not compare lips with the voice gets its offset from `small`, which needs landmarks.
+        self._borrows = not raw and model.synchrony is None
+        if self._borrows:
+            self.preprocessing = replace(rule, inputs=(*rule.inputs, "landmarks"))
+
+    def stages(self, *, live: bool) -> list[Stage]:
+        scorer = TrailingScorer(self._model) if live else GridScorer(self._model)
+        if self._raw:
+            return [scorer]
+        aligning = Aligning(_small() if self._borrows else self._model, live=live, crops=not self._borrows)
+        return [aligning, scorer, Judging(live=live)]
+
+
+@cache
+def _small() -> ROAMASD:
+    return ROAMASD.from_pretrained("small")
 
 
 class LiveFace(NamedTuple):
@@ -38,6 +68,8 @@ class LiveFace(NamedTuple):
     box: tuple[float, float, float, float]
     #: The probability that it is speaking.
     speaking: float
+    #: How well its lips have fitted the voice so far, from 0 to 1, or None in its first seconds.
+    sync: float | None = None
 
 
 class LiveFrame(NamedTuple):
@@ -46,6 +78,8 @@ class LiveFrame(NamedTuple):
     #: As it was pushed.
     time: float
     faces: list[LiveFace]
+    #: The seconds by which the sound trails the picture, or None without evidence. It has been corrected for.
+    offset: float | None = None
 
 
 class LiveSession:
@@ -55,15 +89,16 @@ class LiveSession:
     newer. Use a session from one thread at a time; any number of sessions may share a detector.
     """
 
-    def __init__(self, model: ROAMASD, delay: float) -> None:
+    def __init__(self, scoring: Scoring, delay: float) -> None:
         if not isinstance(delay, Real) or not 0 <= delay < math.inf:
             raise InputError(f"delay is {delay!r}; give the seconds of look-ahead, 0 or more")
-        rule = model.config.preprocessing
+        rule = scoring.preprocessing
         self._delay: float = min(float(delay), MAX_DELAY, rule.window / 2)
         faces = face_stages(FaceFinder(), rule, delay=self._delay)
-        self._open: tuple[Feed, Pipeline] | None = Feed(), speaker_pipeline(model, faces, live=True)
+        self._open: tuple[Feed, Pipeline] | None = Feed(), Pipeline([*faces, *scoring.stages(live=True)])
         # The frames not yet answered, each with its time on the pipeline's clock.
         self._pending: deque[tuple[float, LiveFrame]] = deque()
+        self._offset: float | None = None
 
     def push_audio(self, samples: np.ndarray, time: float, *, rate: int) -> None:
         """Add sound. A frame is judged by the sound that has been pushed when it is answered.
@@ -127,13 +162,16 @@ class LiveSession:
 
     def _fill(self, scenes: list[Scene]) -> None:
         frames = dict(self._pending)
-        for track in (track for scene in scenes for track in scene.tracks):
-            for time, box, speaking in zip(track.times, track.boxes.tolist(), track.speaking.tolist(), strict=True):
-                frames[time].faces.append(LiveFace(track.id, tuple(box), speaking))
+        for scene in scenes:
+            self._offset = scene.stretch.offset
+            for track in scene.tracks:
+                sync = scene.stretch.sync.get(track.id)
+                for time, box, speaking in zip(track.times, track.boxes.tolist(), track.speaking.tolist(), strict=True):
+                    frames[time].faces.append(LiveFace(track.id, tuple(box), speaking, sync))
 
     def _release(self, until: float) -> list[LiveFrame]:
         frames = []
         while self._pending and self._pending[0][0] <= until:
-            frames.append(self._pending.popleft()[1])
+            frames.append(self._pending.popleft()[1]._replace(offset=self._offset))
             frames[-1].faces.sort(key=lambda face: int(face.id))
         return frames

@@ -17,6 +17,7 @@ def detect(
     model: Annotated[str, Option(metavar="M", help="small, a saved model's folder, or its Hub id.")] = "small",
     tracks: Annotated[Path | None, Option(metavar="AVA.csv", help="Use these boxes instead of finding faces.")] = None,
     device: Annotated[str | None, Option(help="Where the model runs.  [default: CUDA if there is one]")] = None,
+    raw: Annotated[bool, Option("--raw", help="Give the model's own scores: no offset, rivals or smoothing.")] = False,
     force: Annotated[bool, Option("--force", help="Do finished videos again.")] = False,
 ) -> None:
     """Find the faces in videos, and when each one is speaking.
@@ -25,5 +26,5 @@ def detect(
     """
     from mmfuse_asd.cli.detect_run import run
 
-    if not run(videos, out, ",".join(formats or ["json"]), model, tracks, device, force):
+    if not run(videos, out, ",".join(formats or ["json"]), model, tracks, device, raw, force):
         raise Exit(1)

@@ -26,7 +26,14 @@ if TYPE_CHECKING:
 
 
 def run(
-    paths: Sequence[Path], out: Path, formats: str, model: str, tracks: Path | None, device: str | None, force: bool
+    paths: Sequence[Path],
+    out: Path,
+    formats: str,
+    model: str,
+    tracks: Path | None,
+    device: str | None,
+    raw: bool,
+    force: bool,
 ) -> bool:
     """Do this rank's share of the videos, and return whether all of them succeeded."""
     kinds = list(dict.fromkeys(kind.strip().lower().removeprefix(".") for kind in formats.split(",") if kind.strip()))
@@ -37,7 +44,7 @@ def run(
         raise InputError(f"--out is {out}, but {nearest} is not a folder that can be written to")
     videos = find_videos(paths)
     inputs = {path.resolve() for path in [*videos, *([tracks, *tracks.glob("*")] if tracks else [])]}
-    job = _Job(out, kinds, model, tracks, device, force, inputs, shared_stems(videos), distinct_ids(videos))
+    job = _Job(out, kinds, model, tracks, device, raw, force, inputs, shared_stems(videos), distinct_ids(videos))
     rank, ranks = place()
     if ranks > 1:
         # Dealt by size, so that the ranks finish at about the same time.
@@ -57,6 +64,7 @@ class _Job:
     model: str
     tracks: Path | None
     device: str | None
+    raw: bool
     force: bool
     inputs: set[Path]
     shared_stems: set[Path]
@@ -101,7 +109,7 @@ class _Job:
     ) -> None:
         given_id, boxes = given.of(video) if given else (None, None)
         rows = {name: [values.tolist() for values in track] for name, track in (boxes or {}).items()}
-        settings = json.dumps([version("mmfuse"), identity, video.name, given_id, rows], sort_keys=True)
+        settings = json.dumps([version("mmfuse"), identity, video.name, given_id, rows, self.raw], sort_keys=True)
         outputs = Outputs(video, self.out, settings, shared_stem=video in self.shared_stems, inputs=self.inputs)
         missing = [kind for kind in self.kinds if not outputs.is_finished(kind) or self.force]
         if not missing:
@@ -111,7 +119,7 @@ class _Job:
             result = Result.load(outputs.path("json"), video=video)
         else:
             with progress_bar(label) as progress:
-                result = detector(video, tracks=boxes, progress=progress)
+                result = detector(video, tracks=boxes, raw=self.raw, progress=progress)
             result.video_id = given_id or self.ids[video]
         for kind in missing:
             with progress_bar(f"{label}: writing {kind}") as progress:

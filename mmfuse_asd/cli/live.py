@@ -51,9 +51,9 @@ def _open(source: str, name: str) -> "InputContainer":
 
 
 def _print(frames: "list[LiveFrame]") -> None:
-    for time, faces in frames:
+    for time, faces, offset in frames:
         listed = [
-            {"id": face.id, "box": [round(edge, 5) for edge in face.box], "speaking": round(face.speaking, 5)}
+            face._asdict() | {"box": [round(edge, 5) for edge in face.box], "speaking": round(face.speaking, 5)}
             for face in faces
         ]
-        print(json.dumps({"time": round(time, 6), "faces": listed}), flush=True)
+        print(json.dumps({"time": round(time, 6), "faces": listed, "offset": offset}), flush=True)

@@ -136,6 +136,7 @@ def _joined(container: InputContainer, streams: Sequence[Any]) -> Iterator[av.Pa
     """Yield the streams' packets on a clock that never restarts. All get one shift, so that they stay in step."""
     shifts, end = [0.0], -math.inf
     places: dict[int, tuple[int, float]] = {}
+    packet: Any
     for packet in container.demux([*container.streams.video, *container.streams.audio]):
         # MPEG-TS stamps one audio frame in several. FFmpeg guesses the rest from the file's first sample rate.
         guessed = packet.pos is None and packet.stream.type == "audio" and container.format.name == "mpegts"

@@ -12,12 +12,12 @@ import numpy as np
 
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.files import atomic
-from mmfuse_asd.results.track import Track, join_turns
+from mmfuse_asd.results.track import Track
 from mmfuse_asd.results.writers import FORMATS
 
-FORMAT = 1
-# The summary joins turns across shorter pauses, and lists only so many turns and tracks.
-SUMMARY_PAUSE, SUMMARY_TURNS, SUMMARY_TRACKS = 0.5, 5, 10
+FORMAT = 2
+# The summary lists only so many turns and tracks.
+SUMMARY_TURNS, SUMMARY_TRACKS = 5, 10
 
 Progress = Callable[[float, float | None], object]
 
@@ -34,6 +34,8 @@ class Result:
         given_tracks: Whether the boxes were given rather than found.
         source: Where the video is, for the MP4 and the PNG. It is not saved.
         video_id: What the CSV and the RTTM call the video. By default its stem.
+        offset: The seconds by which the sound trails the picture, or None without evidence. It has been corrected for.
+        shots: The start and end of each shot. With given boxes, cuts are not looked for and there are none.
     """
 
     video: str
@@ -43,6 +45,8 @@ class Result:
     given_tracks: bool = False
     source: Path | None = field(default=None, compare=False)
     video_id: str = ""
+    offset: float | None = None
+    shots: list[tuple[float, float]] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.video_id = self.video_id or Path(self.video).stem
@@ -63,8 +67,9 @@ class Result:
         lines = [f"{self.video}: {self.duration:.1f} s, {faces}"]
         longest = self.longest_speakers(SUMMARY_TRACKS)
         for track in longest:
-            turns = [f"{start:.1f}-{end:.1f}" for start, end in join_turns(track.turns, SUMMARY_PAUSE)]
-            listed = ", ".join(turns[:SUMMARY_TURNS]) + (", ..." if len(turns) > SUMMARY_TURNS else "")
+            turns = [f"{start:.2f}-{end:.2f}" for start, end in track.turns]
+            more = len(turns) - SUMMARY_TURNS
+            listed = ", ".join(turns[:SUMMARY_TURNS]) + (f" and {more} more" if more > 0 else "")
             speech = f"speaks for {track.speaking_time:.1f} s: {listed}" if turns else "does not speak"
             lines.append(f"  track {track.id} (seen {track.times[0]:.1f}-{track.ends[-1]:.1f} s) {speech}")
         if len(self.tracks) > len(longest):
@@ -80,8 +85,9 @@ class Result:
 
     def header(self) -> dict[str, Any]:
         """Return the same without the tracks."""
-        names = ("video", "video_id", "duration", "notes", "given_tracks")
-        return {"format": FORMAT} | {name: getattr(self, name) for name in names}
+        names = ("video", "video_id", "duration", "notes", "given_tracks", "offset")
+        shots = [list(shot) for shot in self.shots]
+        return {"format": FORMAT, **{name: getattr(self, name) for name in names}, "shots": shots}
 
     def save(self, path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
         """Write a ``.json``, ``.csv``, ``.rttm``, ``.mp4`` or ``.png`` file, whole or not at all.
@@ -102,18 +108,24 @@ class Result:
         """Read a JSON file. ``video`` says where the video is, if not beside it; only the MP4 and the PNG need it."""
         try:
             record = json.loads(Path(path).read_bytes())
-            if (number := int(record["format"])) == FORMAT:
-                name, notes = str(record["video"]), [str(note) for note in record["notes"]]
-                source = Path(video) if video else Path(path).parent / Path(name).name
-                tracks = [_track(track) for track in record["tracks"]]
-                given = bool(record.get("given_tracks"))
-                if not np.isfinite(duration := float(record["duration"])):
-                    raise ValueError("the duration must be finite")
-                return cls(name, duration, notes, tracks, given, source.absolute(), str(record.get("video_id", "")))
+            # Format 2 only adds fields, which are empty in a file that lacks them.
+            if 1 <= (number := int(record["format"])) <= FORMAT:
+                name = str(record["video"])
+                return cls(
+                    video=name,
+                    duration=_number(record["duration"], "the duration"),
+                    notes=[str(note) for note in record["notes"]],
+                    tracks=[_track(track) for track in record["tracks"]],
+                    given_tracks=bool(record.get("given_tracks")),
+                    source=(Path(video) if video else Path(path).parent / Path(name).name).absolute(),
+                    video_id=str(record.get("video_id", "")),
+                    offset=_optional(record, "offset"),
+                    shots=[(_number(a, "a shot"), _number(b, "a shot")) for a, b in record.get("shots", [])],
+                )
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{path} is not a result of detect: {cause}") from error
-        raise InputError(f"{path} has format {number}, and this release reads format {FORMAT}; upgrade mmfuse")
+        raise InputError(f"{path} has format {number}, and this release reads 1 to {FORMAT}; upgrade mmfuse")
 
     def video_file(self) -> Path:
         """Return where the video is, for a format that shows its pictures."""
@@ -128,4 +140,14 @@ def _track(record: dict[str, Any]) -> Track:
         raise ValueError(f"track {record['id']} needs one box and one probability for each time")
     if not all(np.isfinite(values).all() for values in (times, boxes, speaking)) or (np.diff(times) <= 0).any():
         raise ValueError(f"track {record['id']} needs finite numbers and rising times")
-    return Track(str(record["id"]), times, boxes, speaking)
+    return Track(str(record["id"]), times, boxes, speaking, sync=_optional(record, "sync"))
+
+
+def _optional(record: dict[str, Any], name: str) -> float | None:
+    return None if record.get(name) is None else _number(record[name], name)
+
+
+def _number(value: Any, name: str) -> float:
+    if not np.isfinite(number := float(value)):
+        raise ValueError(f"{name} must be finite")
+    return number

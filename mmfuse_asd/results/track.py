@@ -1,6 +1,7 @@
 """A face's speaking probabilities, and the turns that they make."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -11,6 +12,7 @@ from mmfuse_asd.clips import frame_length
 THRESHOLD = 0.5
 # Frames further apart than this have a hole between them, in which the face is neither shown nor speaking.
 HOLE = 1.0001
+_ROWS = ("times", "boxes", "speaking")
 
 
 @dataclass(eq=False)
@@ -23,6 +25,7 @@ class Track:
         boxes: ``[N, 4]``: x1, y1, x2, y2 as fractions of the upright picture.
         speaking: ``[N]`` probabilities.
         video_end: No turn lasts beyond this. A result sets it to its duration.
+        sync: How well the lips fit the voice, from 0 to 1, or None if the two were never compared.
     """
 
     id: str
@@ -30,6 +33,18 @@ class Track:
     boxes: np.ndarray
     speaking: np.ndarray
     video_end: float = math.inf
+    sync: float | None = None
+
+    @staticmethod
+    def join(parts: Sequence["Track"]) -> "Track":
+        """Return consecutive stretches of one track as one."""
+        times, boxes, speaking = (np.concatenate([getattr(part, name) for part in parts]) for name in _ROWS)
+        return Track(parts[0].id, times, boxes, speaking)
+
+    def between(self, after: float, until: float) -> "Track":
+        """Return the rows later than one time, up to and with another."""
+        rows = slice(*self.times.searchsorted([after, until], "right"))
+        return Track(self.id, self.times[rows], self.boxes[rows], self.speaking[rows])
 
     @property
     def ends(self) -> np.ndarray:
@@ -55,8 +70,8 @@ class Track:
         return isinstance(other, Track) and self.to_dict() == other.to_dict()
 
     def to_dict(self) -> dict[str, Any]:
-        arrays = {name: getattr(self, name).tolist() for name in ("times", "boxes", "speaking")}
-        return {"id": self.id, **arrays, "turns": [list(turn) for turn in self.turns]}
+        arrays = {name: getattr(self, name).tolist() for name in _ROWS}
+        return {"id": self.id, "sync": self.sync, **arrays, "turns": [list(turn) for turn in self.turns]}
 
 
 def join_turns(spans: list[tuple[float, float]], pause: float) -> list[tuple[float, float]]:

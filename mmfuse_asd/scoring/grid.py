@@ -4,11 +4,11 @@ import math
 
 import numpy as np
 
-from mmfuse_asd.media.sound import SoundBuffer
 from mmfuse_asd.model import ROAMASD
 from mmfuse_asd.pipeline import Stage
 from mmfuse_asd.preprocessing import Preprocessing
 from mmfuse_asd.results import Track
+from mmfuse_asd.scoring.aligning import AlignedSound
 from mmfuse_asd.scoring.scene import Scene, scored_rows
 from mmfuse_asd.scoring.windows import Windows, cut_to_cell, score_windows
 from mmfuse_asd.video.cropping import Stretch
@@ -21,12 +21,12 @@ class GridScorer(Stage[Stretch, Scene]):
     def __init__(self, model: ROAMASD) -> None:
         self._model, self._rule = model, model.config.preprocessing
         self._faces: dict[str, _Face] = {}
-        self._sound = SoundBuffer()
+        self._sound = AlignedSound()
         self._until = -math.inf
         self._last: Stretch | None = None
 
     def push(self, item: Stretch) -> list[Scene]:
-        self._sound.add(item.sound)
+        self._sound.add(item)
         for piece in item.pieces:
             if piece.id not in self._faces:
                 self._faces[piece.id] = _Face(piece.id, self._rule)
@@ -40,7 +40,7 @@ class GridScorer(Stage[Stretch, Scene]):
     def flush(self) -> list[Scene]:
         if self._last is None:
             return []
-        return [self._advance(math.inf, self._last._replace(pieces=[], ended=[], sound=[]))]
+        return [self._advance(math.inf, self._last._replace(pieces=[], ended=[], sound=[], cuts=()))]
 
     def _advance(self, complete: float, stretch: Stretch) -> Scene:
         """Score the cells that end by ``complete``, up to which every frame has come."""
@@ -53,7 +53,7 @@ class GridScorer(Stage[Stretch, Scene]):
         self._until = max(self._until, min([complete, *(face.scored_until() for face in faces)]))
         tracks = [track for face in faces if (track := face.take(self._until))]
         self._faces = {face.name: face for face in faces if len(face.times) or not face.windows.done}
-        return Scene(self._until, tracks, stretch)
+        return Scene(self._until, tracks, stretch, {})
 
     def _score_cell(self, cell: int, faces: list["_Face"]) -> None:
         start, end = self._rule.cell_span(cell)

@@ -8,6 +8,13 @@ from mmfuse_asd.results import Track
 from mmfuse_asd.video.cropping import Stretch
 
 
+class Scores(NamedTuple):
+    """One face's probabilities or log-odds at rising times."""
+
+    times: np.ndarray
+    values: np.ndarray
+
+
 class Scene(NamedTuple):
     """The scores since the last scene. A stage that judges faces together takes scenes and returns them."""
 
@@ -17,6 +24,8 @@ class Scene(NamedTuple):
     tracks: list[Track]
     #: What the scorer was last given: crops and sound that may lie some way ahead.
     stretch: Stretch
+    #: In a live session, how each track's scores go on to the newest frame. Later scenes give these for good.
+    previews: dict[str, Scores]
 
 
 def scored_rows(name: str, times: np.ndarray, boxes: np.ndarray, known: np.ndarray, scores: np.ndarray) -> Track:

@@ -5,12 +5,12 @@ from dataclasses import replace
 import numpy as np
 
 from mmfuse_asd.clips import Clip
-from mmfuse_asd.media.sound import SoundBuffer
 from mmfuse_asd.model import ROAMASD
 from mmfuse_asd.pipeline import Stage
 from mmfuse_asd.preprocessing import SAMPLE_RATE
+from mmfuse_asd.scoring.aligning import AlignedSound
 from mmfuse_asd.scoring.batches import predict_windows
-from mmfuse_asd.scoring.scene import Scene, scored_rows
+from mmfuse_asd.scoring.scene import Scene, Scores, scored_rows
 from mmfuse_asd.scoring.windows import cut_to_span
 from mmfuse_asd.video.cropping import Stretch
 from mmfuse_asd.video.tracks import EPSILON
@@ -29,29 +29,29 @@ class TrailingScorer(Stage[Stretch, Scene]):
     def __init__(self, model: ROAMASD) -> None:
         self._model, self._rule = model, model.config.preprocessing
         self._past: dict[str, Clip] = {}
-        self._sound = SoundBuffer()
+        self._sound = AlignedSound()
 
     def push(self, item: Stretch) -> list[Scene]:
         first = min((piece.times[0] for piece in item.pieces), default=item.until)
         start = first - min(PAST, self._rule.window / 4)
-        self._sound.add(item.sound)
+        self._sound.add(item)
         self._sound.forget(start)
         clips = {}
         for piece in item.pieces:
             earlier = [self._past[piece.id]] if piece.id in self._past else []
-            past = self._past[piece.id] = _between(Clip.join([*earlier, piece.clip]), start, np.inf)
+            past = self._past[piece.id] = Clip.join([*earlier, piece.clip]).between(start, np.inf)
             later = [item.previews[piece.id]] if piece.id in item.previews else []
             # After a stall, the newest frame lies beyond any window.
-            if clip := _between(Clip.join([past, *later]), start, start + self._rule.window):
+            if clip := Clip.join([past, *later]).between(start, start + self._rule.window):
                 clips[piece.id] = clip
         for name in item.ended:
             del self._past[name]
         scores = self._score(clips) if clips else {}
         unscored = np.empty(0), np.empty(0)
         tracks = [scored_rows(p.id, p.times, p.boxes, *scores.get(p.id, unscored)) for p in item.pieces]
-        return [Scene(item.until, tracks, item)]
+        return [Scene(item.until, tracks, item, scores)]
 
-    def _score(self, clips: dict[str, Clip]) -> dict[str, tuple[np.ndarray, np.ndarray]]:
+    def _score(self, clips: dict[str, Clip]) -> dict[str, Scores]:
         """Return each clip's times, with the mirrored ones, and the scores there."""
         # On the model's own ticks, the sound's tokens lie as they do in a file.
         start = min(clip.times[0] for clip in clips.values())
@@ -60,15 +60,13 @@ class TrailingScorer(Stage[Stretch, Scene]):
         windows = [_mirrored(clip, mirror).with_audio(samples, seen, start) for clip in clips.values()]
         windows = [cut_to_span(window, start, mirror + MIRRORED, self._rule) for window in windows]
         results = predict_windows(self._model, windows)
-        return {name: (window.times, scores) for name, window, scores in zip(clips, windows, results, strict=True)}
-
-
-def _between(clip: Clip, start: float, end: float) -> Clip:
-    return clip.frames(slice(*clip.times.searchsorted([start, end])))
+        return {
+            name: Scores(window.times, values) for name, window, values in zip(clips, windows, results, strict=True)
+        }
 
 
 def _mirrored(clip: Clip, mirror: float) -> Clip:
-    last = _between(clip, mirror - MIRRORED, mirror - EPSILON).frames(slice(None, None, -1))
+    last = clip.between(mirror - MIRRORED, mirror - EPSILON).frames(slice(None, None, -1))
     return Clip.join([clip, replace(last, times=2 * mirror - last.times)])
 
 

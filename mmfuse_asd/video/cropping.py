@@ -2,7 +2,9 @@
 
 import copy
 import math
+from collections.abc import Mapping, Sequence
 from itertools import count
+from types import MappingProxyType
 from typing import NamedTuple
 
 from mmfuse_asd.clips import Clip
@@ -36,6 +38,11 @@ class Stretch(NamedTuple):
     sound: list[Sound]
     #: In a live session, how each piece goes on to the newest frame. Later pieces give these frames for good.
     previews: dict[str, Clip]
+    #: The times of the frames that start a shot.
+    cuts: Sequence[float] = ()
+    #: The seconds by which the sound trails the picture, if known, and how well each face has fitted the voice so far.
+    offset: float | None = None
+    sync: Mapping[str, float] = MappingProxyType({})
 
 
 def face_stages(
@@ -96,7 +103,8 @@ class Cropping(Stage[Frame, Stretch]):
     def _settle(self, until: float) -> Stretch:
         newest = self._held[-1].time
         ready = [frame for frame in self._held if frame.time <= until]
-        stretch = Stretch(ready[-1].time, [], [], newest, self._sound, {})
+        cuts = [frame.time for frame in ready if frame.picture and frame.picture.starts_shot]
+        stretch = Stretch(ready[-1].time, [], [], newest, self._sound, {}, cuts)
         self._held, self._sound = self._held[len(ready) :], []
         for track in sorted(self._tracker.tracks, key=Sightings.place):
             self._add_piece(stretch, track, ready)

@@ -245,7 +245,9 @@ def test_evaluate_gives_the_scores_of_detect(tmp_path, settings):
     (tmp_path / "labels.csv").write_text(rows("talk", range(10, 70), fps=30) + rows("talk", range(30, 40), 30, face=2))
     prepare(tmp_path / "labels.csv", tmp_path, tmp_path / "store", model.config.preprocessing)
     evaluated = predict(model, Store(tmp_path / "store")).sort_values(["entity_id", "frame_timestamp"])
-    SpeakerDetector(model, device="cpu")(video, tracks=tmp_path / "labels.csv").save(tmp_path / "detected.csv")
+    SpeakerDetector(model, device="cpu")(video, tracks=tmp_path / "labels.csv", raw=True).save(
+        tmp_path / "detected.csv"
+    )
     detected = read_ava(tmp_path / "detected.csv", scores=True).sort_values(["entity_id", "frame_timestamp"])
     assert len(evaluated) == 70
     np.testing.assert_allclose(evaluated["score"], detected["score"], atol=1e-6)

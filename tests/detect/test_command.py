@@ -179,12 +179,12 @@ def test_nothing_of_the_users_is_replaced(detect):
 
 
 def test_a_full_disk_leaves_no_half_file_and_the_rerun_finishes(detect, monkeypatch):
-    def fill(self, path):
+    def fill(result, path, progress):
         path.write_text("half")
         raise OSError(errno.ENOSPC, "No space left on device")
 
     with monkeypatch.context() as patch:
-        patch.setattr(Result, "_write_csv", fill)
+        patch.setattr("mmfuse_asd.results.writers.csv.write", fill)
         status, _, errors = detect("talk.mp4", "longer.mp4", "--out", "out", "--format", "json,csv")
     assert status == 1 and "no space" in errors and errors.count("\n") == 1
     assert names("out") == ["talk.json"]
@@ -236,3 +236,10 @@ def test_help_and_video_load_nothing_heavy():
 
 def test_without_the_extra_the_import_says_what_to_install():
     assert "pip install '.[asd]'" in python("import sys; sys.modules['av'] = None; import mmfuse_asd").stderr
+
+
+def test_raw_scores_are_another_setting(detect):
+    assert detect("talk.mp4")[0] == 0
+    judged = Result.load("talk.json").tracks[0].speaking
+    assert "wrote talk.json" in detect("talk.mp4", "--raw")[1]
+    assert abs(Result.load("talk.json").tracks[0].speaking - judged).max() > 1e-3

@@ -33,9 +33,9 @@ def video(tmp_path_factory):
 
 
 @pytest.mark.parametrize("settings", [LIGHT, LIGHT | {"audio_span": "track"}, {}])
-def test_detection_scores_as_evaluation_does(video, settings):
+def test_raw_detection_scores_as_evaluation_does(video, settings):
     model = tiny_model(**settings, **SHORT)
-    result = SpeakerDetector(model)(video)
+    result = SpeakerDetector(model)(video, raw=True)
     tracks = sorted(read_tracks(video, model.config.preprocessing), key=lambda track: track.id)
     assert [len(track.times) for track in result.tracks] == [150, 120]
     assert (result.video, result.duration, result.notes) == ("talk.mkv", pytest.approx(5, abs=0.01), [])
@@ -103,8 +103,8 @@ def test_silence_keeps_to_the_batch_limit_as_any_sound_does(level, monkeypatch):
 
 def test_missing_audio_is_not_scored_as_silence(tmp_path):
     detector = SpeakerDetector(tiny_model(**LIGHT))
-    mute = detector(write_video(tmp_path / "a.mkv", two_faces(1)))
-    silent = detector(write_video(tmp_path / "b.mkv", two_faces(1), sound=0 * noise(1)))
+    mute = detector(write_video(tmp_path / "a.mkv", two_faces(1)), raw=True)
+    silent = detector(write_video(tmp_path / "b.mkv", two_faces(1), sound=0 * noise(1)), raw=True)
     (track,) = read_tracks(tmp_path / "b.mkv", detector.model.config.preprocessing)
     assert mute.notes == ["no audio"]
     unheard = score_clips(detector.model, [replace(track.clip, audio=None)])[0]
@@ -119,12 +119,12 @@ def test_given_rows_come_back_exactly(tmp_path, video):
     rows += ["talk,2.01,0.4,0.01,0.5,0.1,NOT_SPEAKING,wall", "other,0,0,0,1,1,NOT_SPEAKING,x"]
     (tmp_path / "boxes.csv").write_text("\n".join(reversed(rows)))
     detector = SpeakerDetector(tiny_model(**LIGHT))
-    result = detector(video, tracks=tmp_path / "boxes.csv")
+    result = detector(video, tracks=tmp_path / "boxes.csv", raw=True)
     left, wall = result.tracks
     assert (left.id, left.times.tolist()) == ("left", times)
     assert (wall.times.tolist(), wall.boxes.tolist()) == ([2.01], [[0.4, 0.01, 0.5, 0.1]])
     assert result.notes == ["no view of the mouth in 100% of track wall"]
-    np.testing.assert_allclose(left.speaking, detector(video).tracks[0].speaking[frames], atol=0.02)
+    np.testing.assert_allclose(left.speaking, detector(video, raw=True).tracks[0].speaking[frames], atol=0.02)
 
 
 def test_boxes_for_another_video_or_time_are_an_error(tmp_path, video):
@@ -162,7 +162,14 @@ def test_memory_holds_neither_crops_nor_audio(tmp_path, face_throughout):
 
     peak(1)
     # The further minute has 3.8 MB of audio and 2.3 MB of crops.
-    assert peak(19) - peak(4) < 1e6
+    assert peak(23) - peak(8) < 1e6
+
+
+def test_shots_are_reported_unless_boxes_are_given(tmp_path):
+    pictures = [scene(backdrop=colour) for colour in ((70, 90, 110), (230, 200, 40)) for _ in range(15)]
+    path, detector = write_video(tmp_path / "a.mp4", pictures), SpeakerDetector(tiny_model(**LIGHT))
+    assert detector(path).shots == [(0, 0.6), (0.6, 1.2)]
+    assert detector(path, tracks={"x": ([0.2], [[0, 0, 1, 1]])}).shots == []
 
 
 def test_an_unusable_device_is_named():

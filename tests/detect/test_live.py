@@ -39,9 +39,10 @@ def events(seconds=2.0, fps=25, picture=face):
         yield ["frame", picture(index / fps), index / fps]
 
 
-def play(events, delay=0.0, rate=RATE, using=None):
+def play(events, delay=0.0, rate=RATE, using=None, raw=True):
+    """Raw, since smoothing would hide small differences in what the model is given."""
     frames = []
-    with (using or detector()).live(delay) as session:
+    with (using or detector()).live(delay, raw=raw) as session:
         for kind, values, time in events:
             if kind == "sound":
                 session.push_audio(values, time, rate=rate)
@@ -87,7 +88,7 @@ STEPS = st.one_of(st.floats(0.01, 0.1), st.floats(-5, 5), st.floats(-1e15, 1e15)
 def test_any_stamps_get_one_answer_each_in_order(steps, delay):
     stamps = np.cumsum(steps).tolist()
     pushes = [(kind, values, time) for time in stamps for kind, values in (("sound", SOUND[:640]), ("frame", face(0)))]
-    frames = play(pushes, delay)
+    frames = play(pushes, delay, raw=False)
     assert [frame.time for frame in frames] == stamps
     assert [[face.id for face in frame.faces] for frame in frames] == [["0"]] * len(stamps)
     assert all(0 <= frame.faces[0].speaking <= 1 for frame in frames)
@@ -172,7 +173,7 @@ def test_ids_outlast_a_short_miss_and_a_newcomer_gets_the_next():
 
 @pytest.mark.parametrize("settings", [{}, {"audio_span": "track", "frame_rate": 25}, {"audio": None}])
 def test_models_that_read_pixels_run_live(settings):
-    frames = play(events(0.5, fps=30), delay=0.1, using=SpeakerDetector(tiny_model(**settings)))
+    frames = play(events(0.5, fps=30), delay=0.1, using=SpeakerDetector(tiny_model(**settings)), raw=False)
     assert scores(frames).shape == (15, 1) and len(np.unique(scores(frames))) > 5
 
 
@@ -194,7 +195,7 @@ BAD_PUSHES = [
 
 def test_bad_arrays_are_named_and_change_nothing():
     frames = []
-    with detector().live(0) as session:
+    with detector().live(0, raw=True) as session:
         for index, (kind, values, time) in enumerate(events(0.6)):
             if kind == "sound":
                 session.push_audio(values, time, rate=RATE)
@@ -222,7 +223,7 @@ def test_stamps_on_two_clocks_or_in_another_unit_bring_a_warning(frame_origin, u
 def test_sessions_run_side_by_side_and_leave_no_thread():
     def run(_):
         crowd = scene((60, 120, 50), (160, 120, 50), (260, 120, 50))
-        return play(events(0.5, picture=lambda _: crowd), delay=0.1)
+        return play(events(0.5, picture=lambda _: crowd), delay=0.1, raw=False)
 
     before = set(threading.enumerate())
     alone = run(0)
@@ -244,14 +245,14 @@ def test_memory_is_flat_as_faces_come_and_go():
     sizes = []
     with detector().live(1.0) as session:
         tracemalloc.start()
-        for index in range(80):
+        for index in range(240):
             session.push_audio(SOUND[: RATE // 5], index / 5, rate=RATE)
             session.push_frame(shots[index // 10 % 2], index / 5)
-            if index in (19, 79):
+            if index in (179, 239):
                 gc.collect()
                 sizes.append(tracemalloc.get_traced_memory()[0])
         tracemalloc.stop()
-    # The 12 s between have 0.8 MB of sound and 0.3 MB of meshes.
+    # A session remembers 30 s. The 12 s between have 0.8 MB of sound and 0.3 MB of meshes.
     assert sizes[1] - sizes[0] < 1e5
 
 

@@ -31,19 +31,23 @@ def result(tmp_path):
     picture = scene((80, 120, 90), (240, 120, 90))
     source = write_video(tmp_path / "talk.mkv", [picture] * 50, sound=[(0.4, noise(1.6))])
     tracks = [track("0", [0.9] * 25 + [0.1] * 25), track("1", [0.2] * 30, box=(0.6, 0.2, 0.9, 0.8))]
-    return Result("talk.mkv", 2.0, ["no audio from 0.0 to 0.4 s"], tracks, source=source)
+    tracks[0].sync, notes = 0.97, ["no audio from 0.0 to 0.4 s"]
+    return Result("talk.mkv", 2.0, notes, tracks, source=source, offset=0.04, shots=[(0.0, 1.2), (1.2, 2.0)])
 
 
 def test_format_1_opens(tmp_path):
     (tmp_path / "talk.json").write_text(FORMAT_1)
-    defaults = {"given_tracks": False, "video_id": "talk"}
-    assert Result.load(tmp_path / "talk.json").to_dict() == json.loads(FORMAT_1) | defaults
+    expected = json.loads(FORMAT_1) | {"given_tracks": False, "video_id": "talk"}
+    expected["tracks"][0]["sync"] = None
+    assert Result.load(tmp_path / "talk.json").to_dict() == expected | {"format": 2, "offset": None, "shots": []}
 
 
 @pytest.mark.parametrize(
     ("old", "new", "cause"),
     [
-        ('"format": 1', '"format": 2', "upgrade"),
+        ('"format": 1', '"format": 3', "upgrade"),
+        ('"format": 1', '"format": 2, "offset": NaN', "offset must be finite"),
+        ('"format": 1', '"format": 2, "shots": [1]', "not a result"),
         ("[0.02, ", "[", "one probability"),
         ('"tracks"', '"x"', "no 'tracks'"),
         ("}]}", "", "not a result"),
@@ -66,7 +70,7 @@ def test_turns_follow_the_frames_and_stop_at_holes():
 def test_a_loaded_result_writes_the_same_files(tmp_path, result, kind):
     result.save(tmp_path / "talk.json")
     loaded = Result.load(tmp_path / "talk.json")
-    assert loaded == result
+    assert loaded == result and (loaded.offset, loaded.tracks[0].sync) == (0.04, 0.97)
     assert json.loads((tmp_path / "talk.json").read_text()) == result.to_dict()
     result.save(tmp_path / f"a.{kind}")
     loaded.save(tmp_path / f"b.{kind.upper()}")
@@ -135,7 +139,9 @@ def test_mp4_copies_sound_that_it_can_hold(tmp_path, name):
     source = write_video(tmp_path / name, [scene()] * 25, sound=stereo, rate=44_100, audio_codec="aac")
     Result(name, 1.0, [], [], source=source).save(tmp_path / "out.mp4")
     assert sound_packets(tmp_path / "out.mp4") == sound_packets(source)
-    np.testing.assert_allclose(read_audio(tmp_path / "out.mp4")[:RATE], read_audio(source)[:RATE], atol=1e-4)
+    # Matroska trims the last packet, so the resampler sees another end there.
+    inner = slice(RATE - 32)
+    np.testing.assert_allclose(read_audio(tmp_path / "out.mp4")[inner], read_audio(source)[inner], atol=1e-4)
 
 
 def test_mp4_keeps_the_channels_of_sound_that_it_must_encode(tmp_path):
@@ -197,10 +203,15 @@ def test_saving_never_replaces_the_video(tmp_path):
 def test_summary_says_who_spoke_when(result):
     assert result.summary().splitlines() == [
         "talk.mkv: 2.0 s, 2 face tracks",
-        "  track 0 (seen 0.0-2.0 s) speaks for 1.0 s: 0.0-1.0",
+        "  track 0 (seen 0.0-2.0 s) speaks for 1.0 s: 0.00-1.00",
         "  track 1 (seen 0.0-1.2 s) does not speak",
         "  note: no audio from 0.0 to 0.4 s",
     ]
+
+
+def test_summary_lists_the_turns_of_the_files():
+    summary = Result("a.mp4", 2.0, [], [track("0", [1, 1, 0] * 7)]).summary()
+    assert summary.endswith(": 0.00-0.08, 0.12-0.20, 0.24-0.32, 0.36-0.44, 0.48-0.56 and 2 more")
 
 
 def test_a_turn_on_sparse_boxes_ends_with_the_video():
