@@ -4,7 +4,7 @@ PYTHON ?= python3
 TORCH ?= torch
 BIN := .venv/bin
 
-.PHONY: test demo lint docs check-install gpu
+.PHONY: test demo lint docs check-install gpu gpu-all
 
 test: .venv/.dev
 	OMP_NUM_THREADS=1 $(BIN)/pytest -n auto --maxprocesses 4 --dist worksteal $(ARGS)
@@ -32,8 +32,12 @@ docs: .venv/.dev
 check-install: .venv/.dev
 	$(BIN)/python .ci/check_install.py $(SOURCE) $(ARGS)
 
-# Everything that needs a GPU: the tests on the real kernels, then every benchmark.
+# In ten minutes on a GPU: check the kernels, write their fastest tiles into the source, and time them against the goals.
 gpu: .venv/.dev
+	$(BIN)/python -m benchmarks.gpu $(ARGS)
+
+# Everything else that needs a GPU, with no time limit: the tests on the real kernels, then every benchmark.
+gpu-all: .venv/.dev
 	$(BIN)/pytest tests/core tests/model
 	$(BIN)/python -m benchmarks.attention gpu
 	$(BIN)/python -m benchmarks.attention gpu-untuned

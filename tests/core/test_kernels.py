@@ -39,7 +39,7 @@ def test_kernels_compile_once_fit_the_card_and_do_not_spill(setting):
     assert "key_gradients" in done.stdout
 
 
-TILINGS = {*tiles._HOPPER.values(), *tiles._COMPACT.values()}
+TILINGS = {tiling for table in tiles.TABLES.values() for tiling in table.values()}
 
 
 def test_tiles_divide_the_padding():
@@ -50,7 +50,7 @@ def test_tiles_divide_the_padding():
 @pytest.mark.parametrize("sizes", [((128, 64), (64, 64), (64, 32)), ((32, 16), (16, 16), (128, 16))])
 def test_tile_sizes_do_not_change_the_result(sizes, monkeypatch):
     tiling = tiles.Tiling(*(tiles.Tiles(rows, columns, 4, 2) for rows, columns in sizes))
-    for table in (tiles._HOPPER, tiles._COMPACT):
+    for table in tiles.TABLES.values():
         monkeypatch.setitem(table, (4, 32), tiling)
     inputs = make_inputs(1, 1, 330, count=200, seconds=40)
     assert_exact(inputs | {"mask": torch.rand(1, 330) < 0.9, "window": (20, 3)}, "triton")

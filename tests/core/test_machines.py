@@ -73,8 +73,8 @@ def test_a_driver_that_cannot_be_built_is_tried_once(gpus, monkeypatch):
 
 def test_tiles_follow_the_card_that_triton_compiles_for(gpus):
     x = torch.empty(1, 1, 1, 128, dtype=torch.bfloat16)
-    for card, table in ((90, tiles._HOPPER), (86, tiles._COMPACT), (90, tiles._HOPPER)):
+    for card, table in ((90, "hopper"), (86, "other"), (90, "hopper")):
         target = SimpleNamespace(backend="cuda", arch=card)
         triton.runtime.driver.set_active(SimpleNamespace(get_current_target=lambda target=target: target))
         assert obstacle(x.device, x.dtype, 128) is None
-        assert tiles.choose_tiling(x) is table[2, 128]
+        assert tiles.choose_tiling(x) is tiles.TABLES[table][2, 128]

@@ -22,10 +22,17 @@ def prepare_plain(
     times: Tensor, mask: Tensor | None, slopes: Tensor, frequencies: Tensor | None, scale: float
 ) -> tuple[Attend, Tensor]:
     """Prepare self-attention from raw timestamps in two launches and a sort. Also say if times and rates are valid."""
+    clocks, valid = plain_clocks(times, mask, slopes, frequencies)
+    return _bind(slopes, clocks, scale), valid
+
+
+def plain_clocks(
+    times: Tensor, mask: Tensor | None, slopes: Tensor, frequencies: Tensor | None
+) -> tuple[tuple[Tensor | bool | None, ...], Tensor]:
     with torch.no_grad():
         times, order, lengths, cos, sin, valid = _timeline(times, mask, slopes, frequencies)
     side = Side(times, lengths, None, order, cos, sin)
-    return _bind(slopes, (*side, *side, None, False), scale), valid
+    return (*side, *side, None, False), valid
 
 
 def _bind(slopes: Tensor, clocks: tuple[Tensor | bool | None, ...], scale: float) -> Attend:

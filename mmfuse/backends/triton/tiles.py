@@ -23,24 +23,26 @@ class Tiling(NamedTuple):
     keys: Tiles  # the gradients of k and v
 
 
-# By bytes per element and padded head dim: the largest tiles that spill no registers under Triton 3.6 and 3.9.
-# They come from compiled code alone and have not been timed. Check changes with benchmarks/compile_kernels.py.
-_HOPPER = {
-    (2, 32): Tiling(Tiles(128, 64, 8, 3, 128), Tiles(64, 64, 4, 3, 168), Tiles(64, 64, 4, 3)),
-    (2, 64): Tiling(Tiles(128, 64, 8, 3, 128), Tiles(64, 64, 4, 3, 168), Tiles(64, 64, 4, 3)),
-    (2, 128): Tiling(Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 8, 3)),
-    (4, 32): Tiling(Tiles(128, 32, 8, 3), Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 3)),
-    (4, 64): Tiling(Tiles(128, 32, 8, 2), Tiles(64, 16, 4, 2), Tiles(16, 32, 4, 2)),
-    (4, 128): Tiling(Tiles(32, 32, 8, 2), Tiles(16, 32, 4, 2), Tiles(16, 32, 8, 2)),
-}
-# For every other card. These fit the smallest shared memory, 99 KB.
-_COMPACT = {
-    (2, 32): Tiling(Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3, 255)),
-    (2, 64): Tiling(Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
-    (2, 128): Tiling(Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 3), Tiles(64, 32, 8, 3)),
-    (4, 32): Tiling(Tiles(64, 32, 4, 3), Tiles(64, 16, 4, 3), Tiles(64, 16, 4, 3)),
-    (4, 64): Tiling(Tiles(64, 16, 4, 2), Tiles(32, 16, 4, 2), Tiles(32, 32, 8, 2)),
-    (4, 128): Tiling(Tiles(16, 32, 4, 2), Tiles(16, 16, 4, 2), Tiles(16, 16, 4, 2)),
+# By bytes per element and padded head dim. None spills registers under Triton 3.6 or 3.9: check changes with
+# benchmarks/compile_kernels.py. `python -m benchmarks.gpu` times others on a GPU and rewrites a row.
+TABLES = {
+    "hopper": {
+        (2, 32): Tiling(Tiles(128, 64, 8, 3, 128), Tiles(64, 64, 4, 3, 168), Tiles(64, 64, 4, 3)),
+        (2, 64): Tiling(Tiles(128, 64, 8, 3, 128), Tiles(64, 64, 4, 3, 168), Tiles(64, 64, 4, 3)),
+        (2, 128): Tiling(Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 8, 3)),
+        (4, 32): Tiling(Tiles(128, 32, 8, 3), Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 3)),
+        (4, 64): Tiling(Tiles(128, 32, 8, 2), Tiles(64, 16, 4, 2), Tiles(16, 32, 4, 2)),
+        (4, 128): Tiling(Tiles(32, 32, 8, 2), Tiles(16, 32, 4, 2), Tiles(16, 32, 8, 2)),
+    },
+    # These fit the smallest shared memory, 99 KB.
+    "other": {
+        (2, 32): Tiling(Tiles(128, 64, 4, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3, 255)),
+        (2, 64): Tiling(Tiles(128, 64, 8, 3), Tiles(64, 64, 4, 3), Tiles(64, 64, 4, 3)),
+        (2, 128): Tiling(Tiles(128, 32, 8, 3), Tiles(64, 32, 8, 3), Tiles(64, 32, 8, 3)),
+        (4, 32): Tiling(Tiles(64, 32, 4, 3), Tiles(64, 16, 4, 3), Tiles(64, 16, 4, 3)),
+        (4, 64): Tiling(Tiles(64, 16, 4, 2), Tiles(32, 16, 4, 2), Tiles(32, 32, 8, 2)),
+        (4, 128): Tiling(Tiles(16, 32, 4, 2), Tiles(16, 16, 4, 2), Tiles(16, 16, 4, 2)),
+    },
 }
 
 
@@ -48,6 +50,10 @@ def padded_dim(head_dim: int) -> int:
     return max(16, 1 << (head_dim - 1).bit_length())
 
 
+def table_name(capability: int) -> str:
+    return "hopper" if capability == 90 else "other"
+
+
 def choose_tiling(x: torch.Tensor) -> Tiling:
-    table = _HOPPER if card(x.device) == 90 else _COMPACT
+    table = TABLES[table_name(card(x.device))]
     return table[x.element_size(), max(32, padded_dim(int(x.shape[3])))]
