@@ -33,6 +33,7 @@ VARIANTS = {
     "layer": {"rope", "mask"},
     "everything": {"rope", "order", "mask", "cross", "window", "slopes"},
     "packed": {"rope", "mask", "packed"},
+    "causal": {"rope", "order", "mask", "window", "packed", "shared heads"},
     "packed-everything": {"rope", "order", "mask", "cross", "window", "slopes", "packed", "shared heads", "lse"},
     "bare": set(),
 }

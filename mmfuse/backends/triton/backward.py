@@ -286,7 +286,7 @@ def key_gradients(
     rows, all_runs = survey(keys, queries, spans, count, start, ROWS, COLUMNS, CROSS)
     _, product_scale = split_scale(scale, key_side, DTYPE)
     reach, floor = product_scale * packed_norm(packed, start, ROWS, TOKENS), -skip_margin(keys, queries, margin)
-    for member in range(GROUP):
+    for member in tl.range(GROUP, disable_licm=True):  # what the compiler would hoist does not fit in registers
         head = key_head * GROUP + member
         columns = find_packed(query_scratch, query_sizes, queries, head, DTYPE, WIDTH, 1)
         scoring = Scoring(rows, queries, columns, tl.load(slopes + head) * LOG2_E, product_scale)

@@ -42,7 +42,9 @@ def forward(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, *rest: Any) -> tupl
     out, lse = forward_buffers(q)
     if q.numel() == 0 or k.numel() == 0:
         return out.zero_(), lse.fill_(-math.inf)
-    call, q, tiles = _Call(q, k, slopes, *rest), _aligned(q), choose_tiling(q).forward
+    call, q, tiling = _Call(q, k, slopes, *rest), _aligned(q), choose_tiling(q)
+    # The tiles of dq leave registers for a window, and their fewer rows waste less at its edges.
+    tiles = tiling.forward if call.spans is None else tiling.queries
     with torch.cuda.device_of(q):
         tensors = (q, call.queries, call.keys, call.spans, call.pack_keys(k, v, tiles.columns), call.slopes, out, lse)
         call.start(attend, tiles, call.heads, call.queries, call.keys, tensors, **_strides(q))
@@ -117,6 +119,7 @@ class _Call:
             **_strides(x, y),
             TOKENS=tokens,
             num_warps=8 if self.width > 64 else 4,
+            maxnreg=None if self.spans is None else 128,  # there the assembler would aim lower, and spill
             enable_fp_fusion=True,
             **flags,
         )

@@ -19,7 +19,7 @@ class Tiles(NamedTuple):
 
 class Tiling(NamedTuple):
     forward: Tiles
-    queries: Tiles  # the gradient of q
+    queries: Tiles  # the gradient of q, and the forward pass under a window
     keys: Tiles  # the gradients of k and v
 
 
