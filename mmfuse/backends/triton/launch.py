@@ -11,7 +11,7 @@ from mmfuse.backends.triton.buffers import PAD, Loop, Side, forward_buffers, tim
 from mmfuse.backends.triton.forward import attend
 from mmfuse.backends.triton.layout import PLANES
 from mmfuse.backends.triton.pack import pack_keys, pack_queries
-from mmfuse.backends.triton.tiles import Tiles, choose_tiling, padded_dim
+from mmfuse.backends.triton.tiles import Tiles, Tiling, choose_tiling, make_room, padded_dim
 from mmfuse.backends.triton.times import align_times, tabulate_rope
 from mmfuse.clock import RESOLUTION
 from mmfuse.timeline import skip_margin
@@ -42,9 +42,8 @@ def forward(q: Tensor, k: Tensor, v: Tensor, slopes: Tensor, *rest: Any) -> tupl
     out, lse = forward_buffers(q)
     if q.numel() == 0 or k.numel() == 0:
         return out.zero_(), lse.fill_(-math.inf)
-    call, q, tiling = _Call(q, k, slopes, *rest), _aligned(q), choose_tiling(q)
-    # The tiles of dq leave registers for a window, and their fewer rows waste less at its edges.
-    tiles = tiling.forward if call.spans is None else tiling.queries
+    call, q = _Call(q, k, slopes, *rest), _aligned(q)
+    tiles = call.tiling(q).forward
     with torch.cuda.device_of(q):
         tensors = (q, call.queries, call.keys, call.spans, call.pack_keys(k, v, tiles.columns), call.slopes, out, lse)
         call.start(attend, tiles, call.heads, call.queries, call.keys, tensors, **_strides(q))
@@ -66,7 +65,8 @@ def backward(
     dq, dk, dv = token_major(q), token_major(k), token_major(v)
     if q.numel() == 0 or k.numel() == 0:
         return dq.zero_(), dk.zero_(), dv.zero_(), slopes.new_zeros(slopes.shape)
-    call, tiling = _Call(q, k, slopes, *rest), choose_tiling(q)
+    call = _Call(q, k, slopes, *rest)
+    tiling = call.tiling(q, learn_slopes)
     queries, keys, dlse = call.queries, call.keys, None if dlse is None else dlse.contiguous()
     with torch.cuda.device_of(q):
         # Packing k and v again costs one pass over memory, and spares keeping two more tensors for each layer.
@@ -74,10 +74,8 @@ def backward(
         query_scratch = call.pack(pack_queries, q, grad, queries, tiling.keys.columns, out, lse, dlse)
 
         shares = lse.new_empty(call.heads, call.slots(queries) // tiling.queries.rows) if learn_slopes else None
-        # The slope gradient's sums would not fit under a cap on registers.
-        tiles = tiling.queries._replace(registers=255) if learn_slopes else tiling.queries
         tensors = (queries, keys, call.spans, query_scratch, key_scratch, call.slopes, dlse, dq, shares)
-        call.start(query_gradients, tiles, call.heads, queries, keys, tensors, TOKENS=tiling.keys.columns)
+        call.start(query_gradients, tiling.queries, call.heads, queries, keys, tensors, TOKENS=tiling.keys.columns)
 
         spans = None if call.spans is None else _transposed(call.spans, k.shape[2])
         mirrored = (keys, queries, spans, key_scratch, query_scratch, call.slopes, dk, dv)
@@ -97,6 +95,10 @@ class _Call:
         batch, self.heads, _, self.dim = q.shape
         self.group, self.width = self.heads // k.shape[1], padded_dim(self.dim)
         self.samples = batch if self.keys.offsets is None else self.keys.offsets.shape[0] - 1
+
+    def tiling(self, q: Tensor, learn_slopes: bool = False) -> Tiling:
+        features = {"window": self.spans is not None, "cross": self.cross, "shared_heads": self.group > 1}
+        return make_room(choose_tiling(q), **features, learn_slopes=learn_slopes)
 
     def slots(self, side: Side) -> int:
         """How many tokens of a head the scratch memory has room for; see :func:`layout.first_slot`."""

@@ -57,3 +57,16 @@ def table_name(capability: int) -> str:
 def choose_tiling(x: torch.Tensor) -> Tiling:
     table = TABLES[table_name(card(x.device))]
     return table[x.element_size(), max(32, padded_dim(int(x.shape[3])))]
+
+
+def make_room(tiling: Tiling, *, window: bool, cross: bool, shared_heads: bool, learn_slopes: bool) -> Tiling:
+    """Adapt a row of the table to the features that take more registers than a plain call."""
+    forward, queries, keys = tiling
+    if window:
+        forward = _narrower(queries) if cross else queries  # whose fewer rows also waste less at a window's edges
+        keys = _narrower(keys) if shared_heads else keys
+    return Tiling(forward, queries._replace(registers=255) if learn_slopes else queries, keys)
+
+
+def _narrower(tiles: Tiles) -> Tiles:
+    return tiles._replace(columns=max(16, tiles.columns // 2))
