@@ -1,12 +1,14 @@
 """How well each face's lips agree with the voice, second by second and at every lag."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 import torch
+import torch.nn.functional as F
+from torch import Tensor
 
-from mmfuse import resample
+from mmfuse import Stream, resample
 from mmfuse_asd.clips import Clip
 from mmfuse_asd.model import ROAMASD, collate, to_device
 
@@ -38,21 +40,42 @@ def agreement(model: ROAMASD, clips: Sequence[Clip], start: float, seconds: int)
     streams = model.encode_audio(sound.get("waveform"), sound.get("audio_start", 0.0), sound.get("audio_mask"))
     if not streams or (pair := model.signatures(streams | model.encode_video(**video))) is None:
         return np.zeros((len(clips), seconds, len(LAGS)))
-    ticks = torch.from_numpy(start + np.arange(-_STEPS, seconds * RATE + _STEPS) / RATE).to(video["times"].device)
-    voice = resample(pair[0], ticks, max_gap=0.1)
-    lips = resample(pair[1], ticks[_STEPS:-_STEPS], max_gap=0.1)
-    cosines = torch.einsum("ftc,tcl->ftl", lips.features, voice.features[0].unfold(0, len(LAGS), 1))
-    both = lips.present[..., None] & voice.present[0].unfold(0, len(LAGS), 1)
-    by_second = len(clips), seconds, RATE, len(LAGS)
-    return _log_ratio(cosines.cpu().numpy().reshape(by_second), both.cpu().numpy().reshape(by_second))
+    ticks = start + np.arange(seconds * RATE) / RATE
+    return _log_ratios(*pair, [0] * len(clips), ticks, lambda values: values.unflatten(1, (-1, RATE)).sum(2))
 
 
-def _log_ratio(cosines: np.ndarray, present: np.ndarray) -> np.ndarray:
-    """Pool ``[..., frames, lags]`` over the frames."""
-    mean = (cosines * present).sum(-1, keepdims=True) / present.sum(-1, keepdims=True).clip(1)
-    counts = present.sum(-2)
-    pooled = ((cosines - mean) * present).sum(-2) / np.sqrt(counts.clip(1))
-    spread = np.sqrt((pooled**2).sum(-1, keepdims=True) / (counts > 0).sum(-1, keepdims=True).clip(1))
+def agreement_in_step(voice: Stream, lips: Stream, rows: list[int], clips: Sequence[Clip]) -> list[np.ndarray]:
+    """Return the same ratio at lag zero, for the second about each frame of windows that are already encoded.
+
+    Args:
+        voice, lips: From :meth:`ROAMASD.signatures`.
+        rows: Each window's row of ``voice``.
+        clips: The windows, which lie close together in time.
+    """
+    first, last = min(clip.times[0] for clip in clips), max(clip.times[-1] for clip in clips)
+    ticks = first + np.arange(round((last - first) * RATE) + 1) / RATE
+
+    def around(values: Tensor) -> Tensor:
+        sums = F.pad(values, (0, 0, RATE // 2 + 1, RATE // 2)).cumsum(1)
+        return sums[:, RATE:] - sums[:, :-RATE]
+
+    ratios = _log_ratios(voice, lips, rows, ticks, around)[..., _STEPS]
+    return [np.interp(clip.times, ticks, face) for clip, face in zip(clips, ratios, strict=True)]
+
+
+def _log_ratios(
+    voice: Stream, lips: Stream, rows: list[int], ticks: np.ndarray, pool: Callable[[Tensor], Tensor]
+) -> np.ndarray:
+    """Compare at ticks of ``RATE``. ``pool`` sums ``[faces, ticks, lags]`` over a second of ticks."""
+    wider = torch.from_numpy(ticks[0] + np.arange(-_STEPS, len(ticks) + _STEPS) / RATE).to(lips.times.device)
+    voice, lips = resample(voice, wider, max_gap=0.1), resample(lips, wider[_STEPS:-_STEPS], max_gap=0.1)
+    every_pair = lips.features @ voice.features[rows].mT
+    cosines = every_pair.unfold(2, len(LAGS), 1).diagonal(dim1=1, dim2=2).mT  # [faces, ticks, lags]
+    present = (lips.present[..., None] & voice.present[rows].unfold(1, len(LAGS), 1)).float()
+    mean = (cosines * present).sum(2, keepdim=True) / present.sum(2, keepdim=True).clamp(min=1)
+    counts = pool(present)
+    pooled = pool((cosines - mean) * present) / counts.clamp(min=1).sqrt()
+    spread = (pooled.square().sum(2, keepdim=True) / (counts > 0).sum(2, keepdim=True).clamp(min=1)).sqrt()
     # Silence and a frozen picture have no spread but that of rounding.
-    expected = OWN_VOICE * np.sqrt(counts / RATE) * (spread > 1e-3)
-    return expected * pooled / spread.clip(1e-3) - expected**2 / 2
+    expected = OWN_VOICE * (counts / RATE).sqrt() * (spread > 1e-3)
+    return (expected * pooled / spread.clamp(min=1e-3) - expected.square() / 2).cpu().numpy()

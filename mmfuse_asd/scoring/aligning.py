@@ -2,7 +2,10 @@
 
 import math
 from collections import deque
+from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import pairwise
 
 import numpy as np
@@ -42,11 +45,15 @@ class Aligning(Stage[Stretch, Stretch]):
         # The frames that are still needed, and the time up to which they have been compared.
         self._clips: dict[str, list[Clip]] = {}
         self._compared = -math.inf
+        # Live, comparisons run in the background, and count from the next stretch on however fast they are.
+        self._thread = ThreadPoolExecutor(1)
+        self._started: list[tuple[float, list[str], Callable[[], np.ndarray]]] = []
         # Each face's agreement in the seconds whose offset is not yet settled.
         self._seconds: deque[tuple[float, dict[str, np.ndarray]]] = deque()
         self._fits: dict[str, _Fit] = {}
 
     def push(self, item: Stretch) -> list[Stretch]:
+        self._collect()
         self._held.append(item)
         self._sound.add(item.sound)
         self._unsent += item.sound
@@ -66,6 +73,9 @@ class Aligning(Stage[Stretch, Stretch]):
             self._compare(start)
         return self._release(math.inf)
 
+    def close(self) -> None:
+        self._thread.shutdown(cancel_futures=True)
+
     def _next_start(self) -> float:
         """Return the time of the first frame that has not been compared."""
         waiting = (
@@ -83,11 +93,18 @@ class Aligning(Stage[Stretch, Stretch]):
             if clip.between(start, end):
                 resampled = Resampler(rate, start)(clip.between(start - MARGIN, end + MARGIN))
                 clips[name] = resampled.with_audio(samples, seen, start - REACH)
-        ratios = agreement(self._model, list(clips.values()), start, self._batch)
-        for second, faces in enumerate(ratios.swapaxes(0, 1)):
-            if known := {name: face for name, face in zip(clips, faces, strict=True) if face.any()}:
-                self._follower.add(start + second, np.array(list(known.values())))
-                self._seconds.append((start + second, known))
+        work = partial(agreement, self._model, list(clips.values()), start, self._batch)
+        self._started.append((start, list(clips), self._thread.submit(work).result if self._live else work))
+        if not self._live:
+            self._collect()
+
+    def _collect(self) -> None:
+        for start, names, result in self._started:
+            for second, faces in enumerate(result().swapaxes(0, 1)):
+                if known := {name: face for name, face in zip(names, faces, strict=True) if face.any()}:
+                    self._follower.add(start + second, np.array(list(known.values())))
+                    self._seconds.append((start + second, known))
+        self._started = []
 
     def _release(self, until: float) -> list[Stretch]:
         released = []
@@ -129,9 +146,14 @@ class _Fit:
 
 
 class AlignedSound:
-    """The sound that comes with stretches, on the picture's clock."""
+    """The sound that comes with stretches, on the picture's clock.
+
+    Attributes:
+        in_step: Whether an offset is known.
+    """
 
     def __init__(self) -> None:
+        self.in_step = False
         self._buffer = SoundBuffer()
         # From which time on each offset holds.
         self._offsets = [(-math.inf, 0.0)]
@@ -141,7 +163,7 @@ class AlignedSound:
         self._buffer.add(stretch.sound)
         if (offset := stretch.offset or 0.0) != self._offsets[-1][1]:
             self._offsets.append((self._until, offset))
-        self._until = stretch.until
+        self._until, self.in_step = stretch.until, stretch.offset is not None
 
     def read(self, start: float, end: float) -> tuple[np.ndarray, np.ndarray]:
         """As :meth:`SoundBuffer.read`."""

@@ -8,14 +8,20 @@ import torch
 
 from mmfuse_asd.clips import Clip
 from mmfuse_asd.model import ROAMASD, collate, to_device
+from mmfuse_asd.scoring.agreement import agreement_in_step
+from mmfuse_asd.scoring.odds import log_odds, sigmoid
 
 # Frames in one batch. Pixel encoders hold about a megabyte of activations for each.
 BATCH_FRAMES = {"landmarks": 4000, "pixels": 600}
 
 
 @torch.inference_mode()
-def predict_windows(model: ROAMASD, windows: Sequence[Clip]) -> list[np.ndarray]:
-    """Return the probability in each frame of each window. Neighbours with the same audio share its encoding."""
+def predict_windows(model: ROAMASD, windows: Sequence[Clip], agreement: float = 0.0) -> list[np.ndarray]:
+    """Return the probability in each frame of each window. Neighbours with the same audio share its encoding.
+
+    For windows of one span whose sound is known to be in step, this share of their ``agreement`` is added to the
+    log-odds. A model searches some lags for each face, and so lets a listener fit by chance.
+    """
     limit = BATCH_FRAMES["pixels" if model.config.preprocessing.needs_crops else "landmarks"]
     results = []
     for group in _batches(windows, limit, keep_together=Clip.has_audio_of):
@@ -25,10 +31,16 @@ def predict_windows(model: ROAMASD, windows: Sequence[Clip]) -> list[np.ndarray]
         audio = model.encode_audio(sound.get("waveform"), sound.get("audio_start", 0.0), sound.get("audio_mask"))
         done = 0
         for clips in _batches(group, limit, keep_together=lambda *_: False):
-            video = collate([replace(clip, audio=None) for clip in clips], model.config)
+            video = to_device(collate([replace(clip, audio=None) for clip in clips], model.config), model.device)
+            streams = audio | model.encode_video(**video)
             index = sound["audio_index"][done : done + len(clips)] if audio else None
-            rows = model.predict(**video, encoded=audio, audio_index=index).cpu().numpy()
-            results += [row[: len(clip)] for row, clip in zip(rows, clips, strict=True)]
+            frames = {name: video[name] for name in ("times", "frame_mask")}
+            rows = model.predict(**frames, encoded=streams, audio_index=index).cpu().numpy()
+            scores = [row[: len(clip)] for row, clip in zip(rows, clips, strict=True)]
+            if agreement and index is not None and (pair := model.signatures(streams)):
+                ratios = agreement_in_step(*pair, index.tolist(), clips)
+                scores = [sigmoid(log_odds(own) + agreement * ratio) for own, ratio in zip(scores, ratios, strict=True)]
+            results += scores
             done += len(clips)
     return results
 

@@ -9,6 +9,7 @@ from mmfuse_asd.pipeline import Stage
 from mmfuse_asd.preprocessing import Preprocessing
 from mmfuse_asd.results import Track
 from mmfuse_asd.scoring.aligning import AlignedSound
+from mmfuse_asd.scoring.judging import Rule
 from mmfuse_asd.scoring.scene import Scene, scored_rows
 from mmfuse_asd.scoring.windows import Windows, cut_to_cell, score_windows
 from mmfuse_asd.video.cropping import Stretch
@@ -63,7 +64,7 @@ class GridScorer(Stage[Stretch, Scene]):
             for face in faces
             if (window := face.windows.cut(cell))
         ]
-        score_windows(self._model, cut)
+        score_windows(self._model, cut, Rule.agreement * self._sound.in_step)
 
 
 class _Face:

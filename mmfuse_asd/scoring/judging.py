@@ -8,6 +8,7 @@ import numpy as np
 
 from mmfuse_asd.pipeline import Stage
 from mmfuse_asd.results import Track
+from mmfuse_asd.scoring.odds import log_odds, sigmoid
 from mmfuse_asd.scoring.scene import Scene, Scores
 from mmfuse_asd.video.tracks import EPSILON, interpolate
 
@@ -17,14 +18,16 @@ SHORTEST = 0.2
 
 @dataclass(frozen=True)
 class Rule:
-    """The constants of :func:`judge`, in calibrated log-odds and seconds. ``recipes/small/scenes.py`` fits them."""
+    """How a scene is judged, in calibrated log-odds and seconds. ``recipes/small/scenes.py`` fits the constants."""
 
+    #: Once the offset is known, the scorer adds this share of the agreement of lips and voice at that offset.
+    agreement: float = 0.5
     #: Log-odds are squashed to this size, so that a sure silence does not eat into the turn beside it.
     limit: float = 4.0
     #: They are averaged twice over this far on each side.
     radius: float = 0.2
-    #: A face loses this share of its lag behind the best other face, as far as that one speaks,
-    behind: float = 0.5
+    #: A face loses this share of the distance by which it trails the best other face,
+    behind: float = 1.0
     #: and gains this share of its lead over it.
     ahead: float = 0.2
     #: A face that is this sure of itself loses only half as much, so that people can talk at once.
@@ -42,19 +45,14 @@ def judge(faces: Sequence[Scores], rule: Rule = Rule()) -> list[np.ndarray]:
     results = []
     for face in smooth:
         times, own = face
-        rival = best_rival(face, smooth)
+        rival = _best_rival(face, smooth)
         lead = np.where(rival > -math.inf, own - rival, 0)
-        share = np.where(lead > 0, rule.ahead, rule.behind * _sigmoid(rule.sure - own))
-        results.append(_sigmoid(without_flicker(times, own + share * lead)))
+        share = np.where(lead > 0, rule.ahead, rule.behind * sigmoid(rule.sure - own))
+        results.append(sigmoid(without_flicker(times, own + share * lead)))
     return results
 
 
-def log_odds(probabilities: np.ndarray) -> np.ndarray:
-    clipped = probabilities.clip(1e-9, 1 - 1e-9)
-    return np.log(clipped / (1 - clipped))
-
-
-def best_rival(face: Scores, faces: Sequence[Scores]) -> np.ndarray:
+def _best_rival(face: Scores, faces: Sequence[Scores]) -> np.ndarray:
     """Return the highest value of any other face at this one's times, or minus infinity where it is alone."""
     best = np.full(len(face.times), -math.inf)
     for other in faces:
@@ -84,10 +82,6 @@ def _smoothed(times: np.ndarray, values: np.ndarray, rule: Rule) -> np.ndarray:
 def _around(times: np.ndarray, radius: float) -> tuple[np.ndarray, np.ndarray]:
     """Return the range of the frames within this many seconds of each."""
     return times.searchsorted(times - radius - EPSILON), times.searchsorted(times + radius + EPSILON)
-
-
-def _sigmoid(values: np.ndarray) -> np.ndarray:
-    return 1 / (1 + np.exp(-values))
 
 
 class Judging(Stage[Scene, Scene]):

@@ -10,13 +10,14 @@ from mmfuse_asd.pipeline import Stage
 from mmfuse_asd.preprocessing import SAMPLE_RATE
 from mmfuse_asd.scoring.aligning import AlignedSound
 from mmfuse_asd.scoring.batches import predict_windows
+from mmfuse_asd.scoring.judging import Rule
 from mmfuse_asd.scoring.scene import Scene, Scores, scored_rows
 from mmfuse_asd.scoring.windows import cut_to_span
 from mmfuse_asd.video.cropping import Stretch
 from mmfuse_asd.video.tracks import EPSILON
 
 # Seconds that the model sees before the frames that it scores, and seconds that are mirrored after the newest.
-PAST, MIRRORED = 2.0, 0.5
+PAST, MIRRORED = 3.0, 0.5
 
 
 class TrailingScorer(Stage[Stretch, Scene]):
@@ -33,7 +34,7 @@ class TrailingScorer(Stage[Stretch, Scene]):
 
     def push(self, item: Stretch) -> list[Scene]:
         first = min((piece.times[0] for piece in item.pieces), default=item.until)
-        start = first - min(PAST, self._rule.window / 4)
+        start = first - min(PAST, 0.3 * self._rule.window)
         self._sound.add(item)
         self._sound.forget(start)
         clips = {}
@@ -59,7 +60,7 @@ class TrailingScorer(Stage[Stretch, Scene]):
         samples, seen = (_mirrored_sound(values, mirror - start) for values in self._sound.read(start, mirror))
         windows = [_mirrored(clip, mirror).with_audio(samples, seen, start) for clip in clips.values()]
         windows = [cut_to_span(window, start, mirror + MIRRORED, self._rule) for window in windows]
-        results = predict_windows(self._model, windows)
+        results = predict_windows(self._model, windows, Rule.agreement * self._sound.in_step)
         return {
             name: Scores(window.times, values) for name, window, values in zip(clips, windows, results, strict=True)
         }

@@ -107,9 +107,9 @@ class Windows:
         self._times, self._scores = self._times[count:], self._scores[count:]
 
 
-def score_windows(model: ROAMASD, cut: Sequence[tuple[Windows, int, Clip]]) -> None:
-    """Run the model on windows with their audio, and hand each track its scores."""
-    results = predict_windows(model, [window for _, _, window in cut])
+def score_windows(model: ROAMASD, cut: Sequence[tuple[Windows, int, Clip]], agreement: float = 0.0) -> None:
+    """Run :func:`predict_windows` on windows with their audio, and hand each track its scores."""
+    results = predict_windows(model, [window for _, _, window in cut], agreement)
     for (track, cell, window), probabilities in zip(cut, results, strict=True):
         track.scored(cell, window.times, probabilities)
 

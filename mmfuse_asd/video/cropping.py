@@ -20,8 +20,8 @@ from mmfuse_asd.video.tracks import EPSILON, MAX_GAP, FaceTrack, Resampler, Sigh
 
 # After this many seconds no later frame can change a frame's crops. A file is settled half a second at a time.
 FILE_LOOK_AHEAD, FILE_STRIDE = MAX_GAP + SMOOTHING + 0.1, 0.5
-# The share of a live delay that is settled at a time. The model runs once for it, so it trades look-ahead for speed.
-LIVE_STRIDE = 0.25
+# The seconds of live video that are settled at a time. The model runs once for them, which trades look-ahead for speed.
+LIVE_STRIDE = 0.16
 
 
 class Stretch(NamedTuple):
@@ -79,7 +79,7 @@ class Cropping(Stage[Frame, Stretch]):
         self._tracker, self._preprocessing, self._start = tracker, preprocessing, start
         self._live = delay is not None
         self._delay = FILE_LOOK_AHEAD + FILE_STRIDE if delay is None else delay
-        self._look_ahead = FILE_LOOK_AHEAD if delay is None else delay * (1 - LIVE_STRIDE)
+        self._look_ahead = FILE_LOOK_AHEAD if delay is None else max(0.0, delay - LIVE_STRIDE)
         self._held: list[Frame] = []
         self._sound: list[Sound] = []
         self._names = map(str, count())

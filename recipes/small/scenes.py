@@ -24,18 +24,30 @@ from mmfuse_asd.evaluation.metrics import average_precision
 from mmfuse_asd.model import ROAMASD
 from mmfuse_asd.preprocessing import SAMPLE_RATE
 from mmfuse_asd.results import Track
-from mmfuse_asd.scoring import score_clips
 from mmfuse_asd.scoring.agreement import LAGS, agreement
-from mmfuse_asd.scoring.judging import Rule, judge, log_odds, without_flicker
+from mmfuse_asd.scoring.batches import predict_windows
+from mmfuse_asd.scoring.judging import Rule, judge, without_flicker
+from mmfuse_asd.scoring.odds import log_odds, sigmoid
 from mmfuse_asd.scoring.scene import Scores
 
 RATE, SECONDS = 25, 10
 TIMES = np.arange(SECONDS * RATE) / RATE
 HOP = SAMPLE_RATE // RATE
-# How often a turn has so many faces talking, and how often one with none has a voice from outside the picture.
-TALKERS, OFF_SCREEN = {0: 0.2, 1: 0.68, 2: 0.12}, 0.5
-# How often a listener's lips move as if it talked. It stands for laughing, chewing and whispering.
-UNHEARD = 0.15
+
+
+class Manners(NamedTuple):
+    """How often things happen in a turn."""
+
+    #: That none, one or two of the faces talk.
+    talkers: tuple[float, float, float]
+    #: That a turn of none has a voice from outside the picture.
+    off_screen: float
+    #: That a listener's lips move as if it talked. It stands for laughing, chewing and whispering.
+    unheard: float
+
+
+# These are guesses, so a judge that is fitted to the first must also hold up under the second.
+ORDERLY, UNRULY = Manners((0.2, 0.68, 0.12), 0.5, 0.15), Manners((0.35, 0.35, 0.3), 0.8, 0.35)
 
 
 class Take(NamedTuple):
@@ -70,7 +82,7 @@ def read_takes(store: Store) -> list[Take]:
     return takes
 
 
-def compose(takes: Sequence[Take], rng: np.random.Generator) -> tuple[list[Clip], np.ndarray]:
+def compose(takes: Sequence[Take], manners: Manners, rng: np.random.Generator) -> tuple[list[Clip], np.ndarray]:
     """Return the faces of one conversation, with the sound that they share, and their labels."""
     by_speaker = {takes[index].speaker: takes[index] for index in rng.permutation(len(takes))}
     cast = [list(by_speaker.values())[index] for index in rng.permutation(len(by_speaker))]
@@ -78,14 +90,16 @@ def compose(takes: Sequence[Take], rng: np.random.Generator) -> tuple[list[Clip]
     frames, labels = np.zeros((2, len(faces), len(TIMES)), int)
     sound, start = np.zeros((len(TIMES), HOP), np.float32), 0
     while start < len(TIMES):
-        talkers = rng.permutation(len(faces))[: rng.choice(list(TALKERS), p=list(TALKERS.values()))]
-        voices = {index: faces[index] for index in talkers} or ({-1: outsider} if rng.random() < OFF_SCREEN else {})
+        talkers = rng.permutation(len(faces))[: rng.choice(3, p=manners.talkers)]
+        voices = {index: faces[index] for index in talkers}
+        if not voices and rng.random() < manners.off_screen:
+            voices[-1] = outsider
         runs = {index: take.talks[rng.integers(len(take.talks))] for index, take in voices.items()}
         wanted = round(RATE * np.exp(rng.uniform(np.log(0.8), np.log(8 if voices else 1.5))))
         count = min(wanted, len(TIMES) - start, *map(len, runs.values()))
         turn = slice(start, start + count)
         for index, take in enumerate(faces):
-            choices = take.talks if rng.random() < UNHEARD else take.listens
+            choices = take.talks if rng.random() < manners.unheard else take.listens
             frames[index, turn] = _to_and_fro(choices[rng.integers(len(choices))], count, rng)
         for index, run in runs.items():
             spoken = run[rng.integers(len(run) - count + 1) :][:count]
@@ -116,33 +130,37 @@ def in_step(model: ROAMASD, take: Take) -> Take:
     return take._replace(clip=replace(take.clip, audio_start=take.clip.audio_start - lag))
 
 
-def conversations(model: ROAMASD, takes: Sequence[Take], count: int, seed: int) -> list[Conversation]:
+def conversations(model: ROAMASD, takes: Sequence[Take], manners: Manners, seed: int) -> list[Conversation]:
     rng, scored = np.random.default_rng(seed), []
-    for _ in range(count):
-        clips, labels = compose(takes, rng)
-        fits = agreement(model, clips, 0.0, SECONDS)[..., len(LAGS) // 2].repeat(RATE, 1)
-        scored.append(Conversation(labels, np.array(score_clips(model, clips)), fits))
+    for _ in range(150):
+        clips, labels = compose(takes, manners, rng)
+        raw, with_fits = (np.array(predict_windows(model, clips, share)) for share in (0, 1))
+        scored.append(Conversation(labels, raw, log_odds(with_fits) - log_odds(raw)))
     return scored
 
 
 def by_rule(rule: Rule) -> Judge:
-    return lambda scene: np.array(judge([Scores(TIMES, face) for face in scene.raw], rule))
+    def judged(scene: Conversation) -> np.ndarray:
+        scored = sigmoid(log_odds(scene.raw) + rule.agreement * scene.fits)
+        return np.array(judge([Scores(TIMES, face) for face in scored], rule))
+
+    return judged
 
 
-def loss(judged: Judge, scenes: Sequence[Conversation]) -> float:
-    scores, labels = (np.concatenate(part) for part in zip(*((judged(s), s.labels) for s in scenes), strict=True))
-    return -float(np.log(np.where(labels, scores, 1 - scores)).mean())
+def precision(judged: Judge, scenes: Sequence[Conversation]) -> float:
+    labels = np.concatenate([scene.labels for scene in scenes])
+    return average_precision(labels.ravel(), np.concatenate([judged(scene) for scene in scenes]).ravel())
 
 
 def fit_rule(scenes: Sequence[Conversation]) -> Rule:
-    """Change one constant at a time, for as long as the cross-entropy falls."""
+    """Change one constant at a time, where that gains a tenth of a point of mAP."""
     rule = Rule()
-    best = loss(by_rule(rule), scenes)
-    for factor in (1.5, 1.5, 1.2):
+    best = precision(by_rule(rule), scenes)
+    for factor in (2, 1.5, 1.25):
         for name in asdict(rule):
             for step in (factor, 1 / factor):
                 trial = replace(rule, **{name: round(getattr(rule, name) * step, 2)})
-                if (value := loss(by_rule(trial), scenes)) < best:
+                if (value := precision(by_rule(trial), scenes)) > best + 0.001:
                     rule, best = trial, value
                     break
     return rule
@@ -176,7 +194,7 @@ class Learned(torch.nn.Module):
         return self.head(fused)[..., 0]
 
 
-def learn(scenes: Sequence[Conversation], steps: int = 800) -> Judge:
+def learn(scenes: Sequence[Conversation], steps: int = 600) -> Judge:
     torch.manual_seed(0)
     model, span = Learned(), 3 * RATE
     inputs = torch.cat([model.inputs(scene) for scene in scenes])
@@ -215,14 +233,19 @@ def main() -> None:
     arguments = parser.parse_args()
     model = ROAMASD.from_pretrained(arguments.model)
     takes = [in_step(model, take) for take in read_takes(Store(arguments.store))]
-    halves = ([take for take in takes if zlib.crc32(take.speaker.encode()) % 2 == half] for half in (0, 1))
-    fitting, measuring = (conversations(model, half, 200, seed) for seed, half in enumerate(halves))
-    print("| Judge | mAP | Found | Found in overlap | False alarms | Turns under 0.15 s |\n" + "|---" * 6 + "|")
-    report("The model alone", lambda scene: scene.raw, measuring)
-    report("The shipped rule", by_rule(Rule()), measuring)
-    report(str(rule := fit_rule(fitting)), by_rule(rule), measuring)
+    first, second = ([take for take in takes if zlib.crc32(take.speaker.encode()) % 2 == half] for half in (0, 1))
+    fitting = conversations(model, first, ORDERLY, 0)
+    rule = fit_rule(fitting)
+    judges = {"The model alone": lambda scene: scene.raw, "The shipped rule": by_rule(Rule()), rule: by_rule(rule)}
     if arguments.learn:
-        report("JointFusion", learn(fitting), measuring)
+        judges["JointFusion"] = learn(fitting)
+    print(
+        "| Scenes | Judge | mAP | Found | Found in overlap | False alarms | Turns under 0.15 s |\n" + "|---" * 7 + "|"
+    )
+    for seed, (title, manners) in enumerate({"Orderly": ORDERLY, "Unruly": UNRULY}.items(), 1):
+        scenes = conversations(model, second, manners, seed)
+        for name, judged in judges.items():
+            report(f"{title} | {name}", judged, scenes)
 
 
 if __name__ == "__main__":

@@ -22,7 +22,7 @@ EMPTY = scene(size=(32, 24))
 
 @cache
 def detector(mouth="landmarks"):
-    """Shaped like `small`. It looks 0.5 s back."""
+    """Shaped like `small`. It looks 0.6 s back."""
     return SpeakerDetector(tiny_model(face=None, mouth=mouth, frame_rate=25, window=2.0, overlap=0.5))
 
 

@@ -1,3 +1,4 @@
+from dataclasses import replace
 from functools import cache
 
 import numpy as np
@@ -12,8 +13,10 @@ from mmfuse_asd.media.sound import Sound
 from mmfuse_asd.media.video import Video
 from mmfuse_asd.scoring.agreement import LAGS, OWN_VOICE
 from mmfuse_asd.scoring.aligning import AlignedSound
+from mmfuse_asd.scoring.batches import predict_windows
+from mmfuse_asd.scoring.odds import log_odds
 from mmfuse_asd.scoring.offset import OffsetFollower
-from mmfuse_asd.video import read_audio
+from mmfuse_asd.video import read_audio, read_tracks
 from mmfuse_asd.video.cropping import Stretch
 
 
@@ -88,6 +91,15 @@ def test_shifted_sound_is_reported_and_gives_the_same_turns(dubbed, late):
 def test_another_voice_is_not_made_to_fit(dubbed):
     result = detected(dubbed(0, "h02"))
     assert result.offset is None and result.tracks[0].sync < 0.4 and result.tracks[0].speaking_time < 0.5
+
+
+def test_agreement_in_step_raises_the_own_voice_and_lowers_another(dubbed):
+    model = SpeakerDetector.from_pretrained().model
+    own, other = (next(read_tracks(path, model.config.preprocessing)).clip for path in (dubbed(0), dubbed(0, "h02")))
+    windows = [replace(own, audio_start=-detected(dubbed(0)).offset), other.frames(slice(30, None))]
+    plain, added = (predict_windows(model, windows, share) for share in (0, 1))
+    changes = [np.median(log_odds(after) - log_odds(before)) for before, after in zip(plain, added, strict=True)]
+    assert changes[0] > 1 and changes[1] < -1
 
 
 def test_raw_scores_leave_the_sound_where_it_is(dubbed):
