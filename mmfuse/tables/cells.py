@@ -8,7 +8,7 @@ import numpy as np
 import pandas as pd
 
 from mmfuse.tables.columns import distinct, read_codes, read_numbers
-from mmfuse.tables.times import NUMBERS, as_index, read_times
+from mmfuse.tables.times import NUMBERS, as_index, read_times, rounding
 
 # This many readings without one variable of the training frame are named in another way, and not merely sparse.
 _ENOUGH_READINGS = 100
@@ -115,8 +115,7 @@ def _tokens(keys: pd.DataFrame, times: np.ndarray, layout: Layout) -> tuple[np.n
     """Return each row's token, and the keys and the time of each token."""
     if layout.step is not None:
         # A token lies at the end of its step, so that it holds nothing from its future.
-        steps = np.ceil(times / layout.step) if layout.clock == NUMBERS else -(-times // layout.step)
-        times = steps * layout.step
+        times = -((rounding(times) - times) // layout.step) * layout.step
     tokens = number_groups(keys, times)
     examples = np.empty(tokens.max(initial=-1) + 1, np.int64)
     examples[tokens] = np.arange(len(tokens))

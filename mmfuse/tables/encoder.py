@@ -131,7 +131,7 @@ class Encoder:
         times = None if self._layout.time is None else torch.tensor(cells.times)
         filled, memory = ~np.isnan(cells.values).all(axis=0), None if history is None else history.memory
         by_row = torch.from_numpy(features).T.contiguous()
-        return Rows(cells.frame, by_row, times, cells.keys, filled, self._layout.clock, memory)
+        return Rows(cells.frame, by_row, times, self.columns, cells.keys, filled, self._layout.clock, memory)
 
     def scale(self, frame: pd.DataFrame) -> pd.DataFrame:
         """Return a wide frame with its fitted columns of numbers scaled, as for the targets of a forecast."""

@@ -24,6 +24,7 @@ class Rows:
     features: Tensor
     #: ``[N]``: int64 nanoseconds for datetimes (in UTC) and timedeltas, float64 for numbers, and None without times.
     times: Tensor | None
+    _columns: list[Any]  # those that the features are made of
     _keys: pd.DataFrame
     _filled: np.ndarray  # [N]: whether the row has any value
     _clock: str | None

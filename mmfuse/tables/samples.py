@@ -13,7 +13,7 @@ from torch.utils.data import Dataset
 from mmfuse.tables.cells import get_column, number_groups
 from mmfuse.tables.columns import check_keys, read_numbers
 from mmfuse.tables.rows import Rows
-from mmfuse.tables.times import Duration, read_duration, read_length
+from mmfuse.tables.times import Duration, read_duration, read_length, rounding
 
 # A table that none of this many samples can see is on another clock or has other keys, and is not merely sparse.
 _ENOUGH_SAMPLES = 100
@@ -60,13 +60,17 @@ class Samples(Dataset[dict[str, Any]]):
             if not isinstance(rows, Rows):
                 raise TypeError(f'"{name}" must be the result of Encoder.encode, got {type(rows).__name__}')
         self._streams, self._queries = dict(streams), queries
-        self._labels = None if labels is None else _read_labels(queries.frame, labels)
+        if not isinstance(window, tuple | list) or len(window) != 2:
+            raise ValueError(f'window must be a pair (past, future), such as ("12h", 0), got {window!r}')
         if queries._clock is None and (span is not None or tuple(window) != (math.inf, 0)):
             raise ValueError("the queries have no times, so they take no window and no span")
         self._asked = _group_queries(queries, span)
         bounds = None if queries._clock is None else _bounds(queries, self._asked, window, span)
         keys = queries._keys.iloc[self._asked.order[self._asked.starts]]
         self._tokens = {name: _find_tokens(name, rows, keys, queries._clock, bounds) for name, rows in streams.items()}
+        self._labels = None if labels is None else _read_labels(queries.frame, labels)
+        for label in [] if labels is None else _as_list(labels):
+            _check_hidden(label, streams, queries, window)
 
     def __len__(self) -> int:
         return len(self._asked.starts)
@@ -80,7 +84,7 @@ class Samples(Dataset[dict[str, Any]]):
         return {"streams": streams, "rows": places} | {key: x[places] for key, x in parts.items() if x is not None}
 
     def to_frame(self, outputs: Tensor, rows: Tensor, columns: Sequence[Any] | None = None) -> pd.DataFrame:
-        """Return a batch's outputs without their padding, under the index of the queries' frame.
+        """Return a batch's outputs without their padding, under the index of the queries' frame, which must be unique.
 
         Args:
             outputs: ``[B, Q]`` or ``[B, Q, K]``; without query times, ``[B]`` or ``[B, K]``.
@@ -91,14 +95,41 @@ class Samples(Dataset[dict[str, Any]]):
             raise ValueError(
                 f"outputs must be {list(rows.shape)} like rows, or have one more axis, got {outputs.shape}"
             )
+        if not self._queries.frame.index.is_unique:
+            raise ValueError(
+                "the queries' frame has repeated index values, so a join would give answers to the wrong rows; "
+                "call reset_index() before encoding it"
+            )
         rows, outputs = rows.cpu(), outputs.detach().cpu()
         values = outputs[rows >= 0]
         values = values.float() if values.dtype == torch.bfloat16 else values
         return pd.DataFrame(values.numpy(), self._queries.frame.index[rows[rows >= 0].numpy()], columns)
 
 
+def _as_list(labels: Any) -> list[Any]:
+    return labels if isinstance(labels, list) else [labels]
+
+
+def _check_hidden(label: Any, streams: Mapping[str, Rows], queries: Rows, window: tuple[Duration, Duration]) -> None:
+    """Refuse a label that its query can read: among its own features, or in a token made of its own row."""
+    advice = "name the columns to read in Encoder.fit, and leave it out"
+    if label in queries._columns:
+        raise ValueError(f'the label "{label}" is also a feature of the queries; {advice}')
+    if queries._clock is not None and any(read_duration("window", side, queries._clock) < 0 for side in window):
+        return  # the window does not hold the query's own time
+    for name, rows in streams.items():
+        if label not in rows._columns or len(rows) != len(queries):
+            continue
+        at_once = rows.times is None or queries.times is None or torch.equal(rows.times, queries.times)
+        if at_once and rows.frame[label].equals(queries.frame[label]):
+            raise ValueError(
+                f'each query would read its label "{label}" in stream "{name}"; {advice}, '
+                "or end the window before the query"
+            )
+
+
 def _read_labels(frame: pd.DataFrame, labels: Any) -> Tensor:
-    columns = [get_column(frame, name) for name in (labels if isinstance(labels, list) else [labels])]
+    columns = [get_column(frame, name) for name in _as_list(labels)]
     whole = all(column.dtype.kind in "iu" for column in columns)
     values = torch.from_numpy(np.stack([read_numbers(column) for column in columns], axis=1))
     values = values.nan_to_num(-100).long() if whole else values.float()
@@ -110,9 +141,8 @@ def _group_queries(queries: Rows, span: Duration | None) -> _Ranges:
         each = np.arange(len(queries))
         return _Ranges(each, each, each + 1)
     times = queries.times.numpy()
-    samples = number_groups(
-        queries._keys, times if span is None else times // read_length("span", span, queries._clock)
-    )
+    spans = times if span is None else (times + rounding(times)) // read_length("span", span, queries._clock)
+    samples = number_groups(queries._keys, spans)
     sizes = np.bincount(samples)
     return _Ranges(np.lexsort((times, samples)), sizes.cumsum() - sizes, sizes.cumsum())
 
@@ -128,7 +158,8 @@ def _bounds(
     if future < 0 and span is not None:
         raise ValueError("within a span, early queries would see past their horizon; ask at the time of the forecast")
     times = queries.times.numpy()[asked.order]
-    return _shift(times[asked.starts], -past), _shift(times[asked.stops - 1], future)
+    first, last = times[asked.starts], times[asked.stops - 1]
+    return _shift(first, -past) - rounding(first, past), _shift(last, future) + rounding(last, future)
 
 
 def _shift(times: np.ndarray, offset: float) -> np.ndarray:

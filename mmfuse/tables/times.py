@@ -1,6 +1,7 @@
 """Time columns and durations as plain numbers: int64 nanoseconds for pandas' time types, and float64 for the rest."""
 
 import math
+import re
 from typing import TypeAlias
 
 import numpy as np
@@ -14,6 +15,8 @@ Duration: TypeAlias = str | dates.Duration | float
 
 # A kind of clock, beside the three of `dates`. Times of two kinds cannot be compared.
 NUMBERS = "numbers"
+# Months, quarters, years and business days. As durations, pandas reads "1MS" as a millisecond and "P1M" as a minute.
+_CALENDAR = re.compile(r"(?<![A-Za-z])([BS]?[MQY][SE]?|B)(?![A-Za-z])")
 
 
 def read_times(column: pd.Series) -> tuple[np.ndarray, str]:
@@ -28,13 +31,24 @@ def read_times(column: pd.Series) -> tuple[np.ndarray, str]:
             "convert it with pd.to_datetime, pd.to_timedelta or pd.to_numeric"
         )
     times = column.to_numpy(np.float64, na_value=0)
-    exact_up_to = 2**24 if kind == "f" and column.dtype.itemsize < 8 else 2**53
+    narrow = kind == "f" and column.dtype.itemsize < 8
+    exact_up_to = 2**24 if narrow else 2**53
     if (largest := np.abs(times).max(initial=0)) > exact_up_to:
         raise ValueError(
             f'time column "{column.name}" reaches {largest:g} in {column.dtype}, too large to count in steps of 1; '
             "load it as float64, or convert it with pd.to_datetime(column, unit=...)"
         )
+    if narrow:  # as the decimals that they stand for, or 0.1 would lie after a step of 0.1
+        moments, places = np.unique(column.to_numpy(f"f{column.dtype.itemsize}", na_value=0), return_inverse=True)
+        times = np.where(times % 1 == 0, times, moments.astype(str).astype(np.float64)[places])
     return times, NUMBERS
+
+
+def rounding(times: np.ndarray, length: float = 0.0) -> np.ndarray | int:
+    """How far from an edge, ``length`` away, a time may lie and still be on it. Whole numbers stay apart."""
+    if times.dtype.kind != "f":
+        return 0
+    return np.minimum(4 * np.finfo(np.float64).eps * (np.abs(times) + abs(length)), 0.25)
 
 
 def read_duration(name: str, duration: Duration, clock: str) -> float:
@@ -42,6 +56,8 @@ def read_duration(name: str, duration: Duration, clock: str) -> float:
     if isinstance(duration, str):
         if duration.lstrip("+-").isdigit():  # pandas would read nanoseconds
             raise ValueError(f'{name} must have a unit, such as "6h", got {duration!r}')
+        if _CALENDAR.search(duration.partition("T")[0]):  # after ISO's T, an M is a minute
+            raise ValueError(f'{name}={duration!r} follows the calendar; give a fixed length, such as "30D" or "1ms"')
         duration = pd.Timedelta(duration)
     length = dates.as_length(name, duration, dated=clock != NUMBERS)
     if not is_number(length) or math.isnan(length):

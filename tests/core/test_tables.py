@@ -220,6 +220,9 @@ def test_a_dropped_column_equals_a_missing_one():
         ({}, {"columns": ["plus"]}, 'no column "plus"'),
         ({}, {"step": 1}, "must be a duration"),
         ({}, {"step": "1"}, "must have a unit"),
+        ({}, {"step": "1MS"}, "follows the calendar"),
+        ({}, {"step": "P1M"}, "follows the calendar"),
+        ({}, {"step": "QE"}, "follows the calendar"),
         ({}, {"step": "-1h"}, "above 0"),
         ({"time": 1.0}, {"step": "1h"}, "plain numbers"),
         ({}, {"features": ["age"]}, "features must be"),
@@ -333,6 +336,9 @@ def test_static_shared_and_finer_keys_fit_together_with_one_answer_for_each_row(
         ({"time": lambda frame: frame.time - 9999 * HOUR}, {}, "none of the 200 samples"),
         ({}, {"window": ("1h", "-2h")}, "is empty"),
         ({}, {"window": ("3h", "-2h"), "span": "1D"}, "past their horizon"),
+        ({}, {"window": "12h"}, "must be a pair"),
+        ({}, {"window": HOUR}, "must be a pair"),
+        ({}, {"labels": "pulse"}, 'read its label "pulse" in stream "ward"'),
         ({}, {"labels": "bed"}, '"bed" holds text'),
     ],
 )
@@ -340,3 +346,45 @@ def test_tables_that_do_not_fit_together_are_refused(change, settings, message):
     frame = wide(rows=200)
     with pytest.raises(ValueError, match=message):
         Samples({"ward": encoded(frame)}, encoded(frame.assign(**change), columns=[]), **settings)
+
+
+@pytest.mark.parametrize("dtype", ["float64", "float32", "Float32"])
+@given(start=st.integers(-9999, 9999), rate=st.sampled_from([10, 25, 100]))
+def test_float_times_on_an_edge_are_inside_it(dtype, start, rate):
+    frame = pd.DataFrame({"time": pd.array((3 * start + np.arange(1, 31)) / rate, dtype), "x": 1.0})
+    rows, stepped = (encoded(frame, by=(), step=step) for step in (None, 3 / rate))
+
+    def counts(stream, **settings):
+        return [len(sample["streams"]["x"].times) for sample in Samples({"x": stream}, rows, **settings)]
+
+    assert counts(rows, window=(3 / rate, -1 / rate)) == [0, 1, 2] + [3] * 27
+    assert counts(stepped) == [tick // 3 for tick in range(1, 31)]
+    assert counts(rows, window=(0, 0), span=3 / rate) == [2] + [3] * 9 + [1]
+
+
+def test_large_whole_times_stay_apart():
+    frame = pd.DataFrame({"time": 2**52 + np.arange(1, 7), "x": 1.0})
+    rows = encoded(frame, by=())
+    assert [len(sample["streams"]["x"].times) for sample in Samples({"x": rows}, rows)] == [1, 2, 3, 4, 5, 6]
+    assert (encoded(frame, by=(), step=2).times - 2**52).tolist() == [2, 4, 6]
+
+
+@pytest.mark.parametrize("step", ["60min", "PT60M", "3600000ms", "60 Minutes"])
+def test_fixed_lengths_are_not_taken_for_months(step):
+    assert_close(encoded(wide(), step=step).times, encoded(wide(), step=HOUR).times)
+
+
+def test_a_label_may_be_read_from_the_past_but_not_by_its_own_query():
+    frame = wide()
+    with pytest.raises(ValueError, match='label "pulse" is also a feature of the queries'):
+        Samples({}, encoded(frame), ["pulse"])
+    asked, later = encoded(frame, columns=[]), frame.assign(time=frame.time + HOUR)
+    assert len(Samples({"ward": encoded(frame)}, asked, "pulse", window=("6h", "-1h"))) == len(frame)
+    assert len(Samples({"ward": encoded(later)}, asked, "pulse")) == len(frame)
+
+
+def test_answers_are_not_put_under_a_repeated_index():
+    samples = Samples({}, encoded(questions(wide()), columns="dose"))
+    rows = collate(list(samples))["rows"]
+    with pytest.raises(ValueError, match="repeated index values"):
+        samples.to_frame(rows.float(), rows)
