@@ -23,10 +23,10 @@ def score(method: Ensemble | Trees, records: Records) -> pd.Series:
     return pd.Series({"AUROC": roc_auc_score(died, risk), "AUPRC": average_precision_score(died, risk)})
 
 
-def compare(train: Records, test: Records, members: int, seed: int) -> pd.DataFrame:
+def compare(train: Records, test: Records, size: int, seed: int) -> pd.DataFrame:
     """Return a row of figures for each task and method."""
     torch.manual_seed(seed)
-    fusion, trees = Ensemble(train, members), Trees(train)
+    fusion, trees = Ensemble(train, size), Trees(train)
     rows = [("death", "fusion", score(fusion, test)), ("death", "trees", score(trees, test))]
 
     methods = {"fusion": fusion, "trees": trees, "trees, trained with gaps": Trees(train, copies=2)}
@@ -52,11 +52,11 @@ def show(title: str, figures: pd.DataFrame) -> None:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("data", type=Path, help="the folder of set-*.tar.gz, Outcomes-*.txt and splits.csv")
-    parser.add_argument("--members", type=int, default=8, help="fusion models of each of the two kinds")
+    parser.add_argument("--size", type=int, default=5, help="the ensemble has three times this many models")
     parser.add_argument("--part", choices=["val", "test"], default="test", help="the part to score; tune on val")
     options = parser.parse_args()
-    if options.members < 1:
-        parser.error("--members must be at least 1")
+    if options.size < 1:
+        parser.error("--size must be at least 1")
     try:
         records = read_records(options.data)
         splits = read_splits(options.data / "splits.csv", records.stays.stay)
@@ -67,7 +67,7 @@ def main() -> None:
     for seed, (name, parts) in enumerate(splits.items()):
         wall, cpu = time.perf_counter(), time.process_time()
         train, test = (records.of(parts.index[parts == part]) for part in ("train", options.part))
-        results.append(compare(train, test, options.members, seed))
+        results.append(compare(train, test, options.size, seed))
         show(f"{name}: {time.perf_counter() - wall:.0f} s, {time.process_time() - cpu:.0f} s of CPU", results[-1])
     means = mean(pd.concat(results))
     show(f"Mean of {len(results)} splits", means)

@@ -17,7 +17,7 @@ from mmfuse.tables import Encoder, Rows, Samples
 STEP = pd.Timedelta("2h")  # the readings of one step make a token
 HORIZON = 3  # steps: a forecast is of their mean
 FEATURES = ["last", "deviation", "freshness", "mean", "std", "rate"]
-BATCH = 128
+BATCH, DIM, FORECAST_WEIGHT = 128, 48, 3
 ORGANS = {
     "brain": ["GCS", "MechVent"],
     "kidneys": ["BUN", "Creatinine", "Urine", "Weight"],
@@ -38,12 +38,12 @@ class Recipe:
     rate: float
     weight_decay: float
     variable_dropout: float
-    forecast_weight: float = 3.0
+    halved: float  # the share of each batch that also loses half of its variables
 
 
 # The two kinds err in different ways, so together they beat either.
-COURSE = Recipe(by_organ=False, queries=8, epochs=8, rate=4e-3, weight_decay=0.3, variable_dropout=0.15)
-STATE = Recipe(by_organ=True, queries=1, epochs=6, rate=2e-3, weight_decay=0.1, variable_dropout=0.1)
+COURSE = Recipe(by_organ=False, queries=8, epochs=12, rate=3e-3, weight_decay=0.3, variable_dropout=0.1, halved=0.5)
+STATE = Recipe(by_organ=True, queries=1, epochs=6, rate=2e-3, weight_decay=0.1, variable_dropout=0.05, halved=0.25)
 
 
 class Stays(NamedTuple):
@@ -115,15 +115,15 @@ class Model(nn.Module):
         self.fusion = JointFusion(
             {name: len(places) for name, places in self.places.items()},
             time_unit=pd.Timedelta("8h"),
-            dim=48,
+            dim=DIM,
             depth=2,
-            ffn_dim=96,
+            ffn_dim=2 * DIM,
             query_dim=tables.descriptors.width,
             joint_queries=False,
             window=(math.inf, 0),
         )
         self.sizes = [1, len(variables), len(variables)]
-        self.head = nn.Linear(48, sum(self.sizes))
+        self.head = nn.Linear(DIM, sum(self.sizes))
         with torch.no_grad():
             self.head.bias[0] = -1.8  # about one in seven dies
             for stream in self.fusion.inputs.values():
@@ -137,7 +137,7 @@ class Model(nn.Module):
             name: Stream(stays.tokens[..., places], stays.token_times, mask=mask)
             for name, places in self.places.items()
         }
-        fused = self.fusion(streams, stays.query_times, query_features=stays.descriptors * 2.5)
+        fused = self.fusion(streams, stays.query_times, query_features=stays.descriptors)
         return self.head(fused).split(self.sizes, dim=-1)
 
     def loss(self, stays: Stays) -> Tensor:
@@ -145,10 +145,12 @@ class Model(nn.Module):
         loss = binary_cross_entropy_with_logits(risk[:, -1, 0], stays.labels[:, -1, 0])
         if self.recipe.queries == 1:
             return loss
+        second_day = slice(self.recipe.queries // 2 - 1, -1)
+        loss = loss + binary_cross_entropy_with_logits(risk[:, second_day, 0], stays.labels[:, second_day, 0])
         coming = stays.labels[:, :-1, 1:]
         known = coming.isfinite().float()
         error = ((forecast[:, :-1] - coming.nan_to_num()).square() * known).sum() / known.sum().clamp(min=1)
-        return loss + self.recipe.forecast_weight * (error + binary_cross_entropy_with_logits(measured[:, :-1], known))
+        return loss + FORECAST_WEIGHT * (error + binary_cross_entropy_with_logits(measured[:, :-1], known))
 
 
 def train(tables: Tables, stays: Stays, recipe: Recipe) -> Model:
@@ -161,8 +163,10 @@ def train(tables: Tables, stays: Stays, recipe: Recipe) -> Model:
     for _ in range(recipe.epochs):
         for chosen in torch.randperm(count).tensor_split(steps):
             batch = stays.pick(chosen, recipe.queries, at_random=True)
-            batch = batch._replace(tokens=tables.readings.drop_columns(batch.tokens, recipe.variable_dropout))
-            model.loss(batch).backward()
+            tokens = tables.readings.drop_columns(batch.tokens, recipe.variable_dropout)
+            halved = int(recipe.halved * len(tokens))
+            tokens[:halved] = tables.readings.drop_columns(tokens[:halved], 0.5)
+            model.loss(batch._replace(tokens=tokens)).backward()
             optimizer.step()
             optimizer.zero_grad()
             schedule.step()
@@ -170,12 +174,12 @@ def train(tables: Tables, stays: Stays, recipe: Recipe) -> Model:
 
 
 class Ensemble:
-    """Trains ``members`` models of each kind, and averages their outputs."""
+    """Averages ``size`` models of the course, and twice as many of the state, which are quicker to train."""
 
-    def __init__(self, records: Records, members: int) -> None:
+    def __init__(self, records: Records, size: int) -> None:
         self.tables = Tables(records)
         stays = self.tables.encode(records)
-        self.models = [train(self.tables, stays, recipe) for recipe in (COURSE, STATE) for _ in range(members)]
+        self.models = [train(self.tables, stays, recipe) for recipe in [COURSE, STATE, STATE] * size]
 
     @torch.no_grad()
     def risk(self, records: Records) -> np.ndarray:

@@ -49,7 +49,7 @@ def folder(tmp_path):
 def test_both_methods_learn_on_every_split(folder, load, monkeypatch, capsys):
     monkeypatch.setitem(load("physionet_trees").SETTINGS, "max_iter", 10)
     monkeypatch.setattr(load("physionet"), "DRAWS", 1)
-    monkeypatch.setattr(sys, "argv", ["physionet", str(folder), "--members", "1"])
+    monkeypatch.setattr(sys, "argv", ["physionet", str(folder), "--size", "1"])
     load("physionet").main()
     report = capsys.readouterr().out
     assert re.findall(r"^(\w+): \d+ s", report, re.MULTILINE) == ["first", "second"]
