@@ -9,6 +9,7 @@ from mmfuse_asd.model.encoders import flow
 from mmfuse_asd.model.encoders.base import Encoder
 from mmfuse_asd.model.encoders.logmel import HOP, WINDOW, LogMel
 from mmfuse_asd.model.layers import unpack, zero_absent
+from mmfuse_asd.model.memo import Memo
 from mmfuse_asd.preprocessing import LANDMARK_POINTS, RIGID_POINTS, Preprocessing
 
 # FaceMesh's lip and jaw points: those on one side, their mirror images in the same order, and those on the midline.
@@ -129,14 +130,31 @@ class MotionEncoder(Encoder):
         self.trunk = _Trunk(32 * flow.ROWS // 4, hidden, width, depth, dropout)
 
     def forward(self, inputs: Tensor, mask: Tensor) -> Tensor:
-        with torch.autocast(inputs.device.type, enabled=False):
-            maps = self._maps(inputs, mask)
+        memo = Memo.active() if inputs.is_cpu and not torch.is_grad_enabled() and not self.training else None
+        x = self._remembered(inputs, mask, memo) if memo else self._per_frame(inputs, mask, mask)
+        return self.trunk(unpack(x, mask), mask)
+
+    def _per_frame(self, crops: Tensor, mask: Tensor, wanted: Tensor) -> Tensor:
+        """Return a row for each wanted frame. It depends on that frame and the one before, and on nothing else."""
+        with torch.autocast(crops.device.type, enabled=False):
+            maps = self._maps(crops, mask)
             if self.training and self.augment:
                 maps = _other_view(maps)
-        maps = maps[mask].clamp(-3, 3).to(self.trunk.enter.weight.dtype)  # Cuts and hands would drown the lips.
+        maps = maps[wanted].clamp(-3, 3).to(self.trunk.enter.weight.dtype)  # Cuts and hands would drown the lips.
         # In a turned face the mouth may lie anywhere from left to right, but its height stays.
-        x = self.stem(maps.contiguous(memory_format=torch.channels_last)).relu().mean(3).flatten(1)
-        return self.trunk(unpack(x, mask), mask)
+        return self.stem(maps.contiguous(memory_format=torch.channels_last)).relu().mean(3).flatten(1)
+
+    def _remembered(self, crops: Tensor, mask: Tensor, memo: Memo) -> Tensor:
+        frames, follows = crops[mask], _follows(mask)[mask]
+        pixels = [frame.tobytes() for frame in frames.numpy()]
+        keys = [(pixels[index - 1], pixels[index]) if pair else None for index, pair in enumerate(follows.tolist())]
+
+        def compute(positions: list[int]) -> Tensor:
+            pairs = torch.tensor(positions)[:, None] + torch.tensor([-1, 0])
+            later = torch.tensor([False, True]).expand_as(pairs)
+            return self._per_frame(frames[pairs], later | follows[positions, None], later)
+
+        return memo.rows(keys, compute).to(self.trunk.enter.weight.dtype)
 
     def _maps(self, crops: Tensor, mask: Tensor) -> Tensor:
         """Return the flow that leads to each frame, or zeros where the frame before is absent."""
@@ -150,7 +168,7 @@ class MotionEncoder(Encoder):
             part = part / (part.square().mean((1, 2), keepdim=True) + 16).sqrt()
             part = part if start else torch.cat([part[:1], part])
             maps.append(self.flow(part))
-        return zero_absent(torch.cat(maps).unflatten(0, mask.shape), mask & F.pad(mask, (1, 0))[:, :-1])
+        return zero_absent(torch.cat(maps).unflatten(0, mask.shape), _follows(mask))
 
 
 class _Trunk(nn.Module):
@@ -174,6 +192,11 @@ class _Trunk(nn.Module):
 def sum_around(x: Tensor, past: int, future: int) -> Tensor:
     """Sum ``[B, T, C]`` over each frame, the ``past`` frames before it and the ``future`` ones after it."""
     return F.pad(x, (0, 0, past, future)).unfold(1, past + future + 1, 1).sum(-1)
+
+
+def _follows(mask: Tensor) -> Tensor:
+    """Return which frames are present and come right after another."""
+    return mask & F.pad(mask, (1, 0))[:, :-1]
 
 
 def _taps(x: Tensor, mask: Tensor) -> Tensor:

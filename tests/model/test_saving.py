@@ -169,10 +169,11 @@ def test_a_failed_save_leaves_the_earlier_model(monkeypatch, tmp_path):
     assert torch.equal(predict(ROAMASD.from_pretrained(tmp_path)), predict(tiny_model()))
 
 
-def format_1_inputs():
-    def wave(*shape):
-        return (torch.arange(math.prod(shape), dtype=torch.float64) ** 1.5 / 97).sin().view(shape)
+def wave(*shape):
+    return (torch.arange(math.prod(shape), dtype=torch.float64) ** 1.5 / 97).sin().view(shape)
 
+
+def format_1_inputs():
     crops = (127.5 + 127 * wave(1, 6, 24, 24)).to(torch.uint8)
     times = torch.arange(6, dtype=torch.float64)[None] / 30
     return {"times": times, "waveform": wave(1, 3200).float() / 4, "face": crops, "mouth": crops.flip(1)}
@@ -183,3 +184,10 @@ def test_a_model_saved_in_format_1_gives_the_probabilities_that_it_gave_then():
     model = ROAMASD.from_pretrained(folder, mouth_weights=folder / "vsr.safetensors")
     expected = [0.62943, 0.74901, 0.76217, 0.74673, 0.70022, 0.53226]
     assert model.predict(**format_1_inputs())[0].tolist() == pytest.approx(expected, abs=1e-4)
+
+
+def test_a_light_model_of_format_1_still_keeps_its_face_out_of_the_synchrony():
+    model = ROAMASD.from_pretrained(Path(__file__).parent / "format_1" / "light")
+    inputs = format_1_inputs() | {"mouth": 100 * wave(1, 6, 66, 3).float()}
+    expected = [0.37599, 0.94375, 0.88301, 0.62449, 0.84005, 0.98315]
+    assert model.predict(**inputs)[0].tolist() == pytest.approx(expected, abs=1e-4)

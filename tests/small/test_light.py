@@ -13,6 +13,8 @@ from tiny import random_clip
 from mmfuse import Stream
 from mmfuse_asd.model import ROAMASD, collate
 from mmfuse_asd.model.encoders.flow import Flow
+from mmfuse_asd.model.light import MotionEncoder
+from mmfuse_asd.model.memo import Memo
 from mmfuse_asd.model.synchrony import MAX_LAG, Synchrony, contrastive_loss
 
 
@@ -107,3 +109,18 @@ def test_signatures_come_from_either_view_and_from_the_face_only_if_the_model_sa
     assert model.signatures(audio) is None
     model.config = model.config.override(face_synchrony=False)
     assert torch.equal(model.signatures(streams)[1].present, streams["mouth"].present)
+
+
+@torch.no_grad()
+def test_a_memo_changes_no_feature_and_encodes_only_new_frames():
+    encoder, memo, encoded = MotionEncoder(**LIGHT).eval(), Memo(), []
+    encoder.stem.register_forward_pre_hook(lambda _, inputs: encoded.append(len(inputs[0])))
+    crops, mask = torch.randint(256, (2, 30, 48, 48), dtype=torch.uint8), torch.ones(2, 30, dtype=torch.bool)
+    mask[0, 8:11] = False
+    for start in (0, 3, 10, 0):
+        window = crops[:, start : start + 20], mask[:, start : start + 20]
+        with memo.use():
+            remembered = encoder(*window)
+        torch.testing.assert_close(remembered, encoder(*window), atol=1e-4, rtol=0)
+    # The last window's first half has been forgotten.
+    assert encoded[::2] == [35, 6, 14, 17]
