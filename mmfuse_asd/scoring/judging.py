@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -90,24 +90,26 @@ class Judging(Stage[Scene, Scene]):
     def __init__(self, *, live: bool) -> None:
         self._context = Rule().context
         self._wait = 0.0 if live else self._context
+        # The rows that wait or that others may need, and the time of the last row given out for each track.
         self._tracks: dict[str, Track] = {}
-        self._until = -math.inf
+        self._given: dict[str, float] = {}
 
     def push(self, item: Scene) -> list[Scene]:
         for track in item.tracks:
             earlier = [self._tracks[track.id]] if track.id in self._tracks else []
             if len(track.times):
                 self._tracks[track.id] = Track.join([*earlier, track])
-        since, self._until = self._until, item.until - self._wait
-        judged = []
-        if item.tracks or any(track.times[-1] > since for track in self._tracks.values()):
-            faces = [_with_preview(track, item.previews.get(name)) for name, track in self._tracks.items()]
-            for track, speaking in zip(self._tracks.values(), judge(faces), strict=True):
-                scored = Track(track.id, track.times, track.boxes, speaking[: len(track.times)])
-                judged.append(scored.between(since, self._until))
-        kept = (track.between(self._until - self._context, math.inf) for track in self._tracks.values())
+        until, judged = item.until - self._wait, []
+        faces = [_with_preview(track, item.previews.get(name)) for name, track in self._tracks.items()]
+        for (name, track), speaking in zip(self._tracks.items(), judge(faces), strict=True):
+            scored = replace(track, speaking=speaking[: len(track.times)])
+            if len((new := scored.between(self._given.get(name, -math.inf), until)).times):
+                judged.append(new)
+                self._given[name] = new.times[-1]
+        kept = (track.between(until - self._context, math.inf) for track in self._tracks.values())
         self._tracks = {track.id: track for track in kept if len(track.times)}
-        return [Scene(self._until, [track for track in judged if len(track.times)], item.stretch, {})]
+        self._given = {name: time for name, time in self._given.items() if name in self._tracks}
+        return [Scene(until, judged, item.stretch, {})]
 
 
 def _with_preview(track: Track, preview: Scores | None) -> Scores:

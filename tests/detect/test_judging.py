@@ -57,3 +57,9 @@ def test_the_judgement_does_not_depend_on_how_scores_arrive(spans, step):
         joined = Track.join([part for scene in scenes for part in scene.tracks if part.id == track.id])
         np.testing.assert_array_equal(joined.times, track.times)
         np.testing.assert_allclose(joined.speaking, expected, atol=1e-9)
+
+
+def test_given_rows_that_come_late_are_kept():
+    stage, track = Judging(live=False), wandering(0, 25)
+    assert stage.push(Scene(20, [], None, {}))[0].tracks == []
+    assert len(stage.push(Scene(21, [track], None, {}))[0].tracks[0].times) == 150

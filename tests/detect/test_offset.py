@@ -6,17 +6,18 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from media import RATE, write_video
-from tiny import tiny_model
+from tiny import random_clip, tiny_model
 
-from mmfuse_asd import SpeakerDetector
+from mmfuse_asd import ROAMASD, SpeakerDetector
 from mmfuse_asd.media.sound import Sound
 from mmfuse_asd.media.video import Video
+from mmfuse_asd.pipeline import Pipeline
 from mmfuse_asd.scoring.agreement import LAGS, OWN_VOICE
-from mmfuse_asd.scoring.aligning import AlignedSound
+from mmfuse_asd.scoring.aligning import AlignedSound, Aligning
 from mmfuse_asd.scoring.batches import predict_windows
 from mmfuse_asd.scoring.odds import log_odds
 from mmfuse_asd.scoring.offset import OffsetFollower
-from mmfuse_asd.video import read_audio, read_tracks
+from mmfuse_asd.video import FaceTrack, read_audio, read_tracks
 from mmfuse_asd.video.cropping import Stretch
 
 
@@ -58,6 +59,26 @@ def test_sound_is_read_with_the_offset_of_each_stretch():
     assert seen.all() and len(seen) == 3.75 * RATE
 
 
+GAPS = st.lists(st.sampled_from([0.01, 0.04, 0.5, 1.06, 7.3, 36_000]), min_size=1, max_size=25)
+
+
+@given(gaps=GAPS, live=st.booleans())
+def test_any_frame_times_pass_through_in_order_with_all_their_sound(gaps, live):
+    stage, clip, pushed = Aligning(small(), live=live, crops=False), random_clip(25), []
+    for index, time in enumerate(np.cumsum(gaps)):
+        frame = replace(clip.frames(np.array([index])), times=np.array([time]), audio=None)
+        pieces = [FaceTrack(name, frame.times, np.zeros((1, 4)), frame) for name in "ab"[: index % 3]]
+        pushed.append(Stretch(time, pieces, [], time, [Sound(round(time * RATE), clip.audio)], {}))
+    passed = list(Pipeline([stage]).run(stretch for stretch in pushed))
+    assert [stretch.pieces for stretch in passed] == [stretch.pieces for stretch in pushed]
+    assert [block.first for s in passed for block in s.sound] == [s.sound[0].first for s in pushed]
+
+
+@cache
+def small():
+    return ROAMASD.from_pretrained("small")
+
+
 @pytest.fixture(scope="module")
 def dubbed(data_dir, tmp_path_factory):
     """An unseen speaker's first 8 s, with a voice that comes so many seconds late."""
@@ -74,7 +95,7 @@ def dubbed(data_dir, tmp_path_factory):
 
 @cache
 def detected(path):
-    return SpeakerDetector.from_pretrained()(path)
+    return SpeakerDetector(small())(path)
 
 
 @pytest.mark.parametrize("late", [0.3, -1.5])
@@ -94,7 +115,7 @@ def test_another_voice_is_not_made_to_fit(dubbed):
 
 
 def test_agreement_in_step_raises_the_own_voice_and_lowers_another(dubbed):
-    model = SpeakerDetector.from_pretrained().model
+    model = small()
     own, other = (next(read_tracks(path, model.config.preprocessing)).clip for path in (dubbed(0), dubbed(0, "h02")))
     windows = [replace(own, audio_start=-detected(dubbed(0)).offset), other.frames(slice(30, None))]
     plain, added = (predict_windows(model, windows, share) for share in (0, 1))
@@ -103,7 +124,7 @@ def test_agreement_in_step_raises_the_own_voice_and_lowers_another(dubbed):
 
 
 def test_raw_scores_leave_the_sound_where_it_is(dubbed):
-    result = SpeakerDetector.from_pretrained()(dubbed(-1.5), raw=True)
+    result = SpeakerDetector(small())(dubbed(-1.5), raw=True)
     assert (result.offset, result.tracks[0].sync) == (None, None) and result.tracks[0].speaking_time < 3
 
 
@@ -116,7 +137,7 @@ def test_a_model_that_reads_only_pixels_hears_corrected_sound(dubbed):
 
 
 def test_a_live_session_corrects_once_it_has_heard_enough(dubbed):
-    with SpeakerDetector.from_pretrained().live(1.0) as session:
+    with SpeakerDetector(small()).live(1.0) as session:
         session.push_audio(read_audio(dubbed(0.5)), 0, rate=RATE)
         frames = [frame for picture in Video(dubbed(0.5)).pictures() for frame in session.push_picture(picture)]
     assert (frames[0].offset, frames[0].faces[0].sync) == (None, None)
