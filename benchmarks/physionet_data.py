@@ -1,8 +1,9 @@
 """Read the PhysioNet/CinC Challenge 2012 (Silva et al., 2012) as PhysioNet publishes it."""
 
+import csv
 import io
 import tarfile
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import NamedTuple, Self
 
@@ -62,30 +63,34 @@ def read_splits(path: Path, stays: pd.Series) -> pd.DataFrame:
 
 
 def _read_outcomes(path: Path) -> pd.Series:
-    died = _read_table(path).get("In-hospital_death")
-    if died is None or not died.isin([0, 1]).all():
+    died = _read_table(path).get("in-hospital_death")
+    if died is None or not pd.to_numeric(died, errors="coerce").isin([0, 1]).all():
         raise ValueError(f"{path} must have a column In-hospital_death of 0 and 1")
-    return died.astype(bool)
+    return pd.to_numeric(died).astype(bool)
 
 
 def _read_table(path: Path) -> pd.DataFrame:
-    table = pd.read_csv(path, index_col=False).dropna(how="all")
-    if "RecordID" not in table or not pd.to_numeric(table.RecordID, errors="coerce").notna().all():
-        raise ValueError(f"{path} must be separated by commas, and have a number in every row of its column RecordID")
-    if table.RecordID.duplicated().any():
+    """Return the cells as text in lower case, by RecordID."""
+    try:
+        table = pd.read_csv(path, sep=None, engine="python", encoding="utf-8-sig", dtype=str, index_col=False)
+    except (csv.Error, ValueError) as error:
+        raise ValueError(f"{path} is not a table in UTF-8 that starts with its header: {error}") from None
+    table = table.dropna(how="all").rename(columns=lambda name: name.strip().lower())
+    table = table.drop(columns=[name for name in table if name.startswith("unnamed: ") and table[name].isna().all()])
+    table = table.map(lambda cell: cell.strip().lower(), na_action="ignore")
+    if "recordid" not in table or table.empty or pd.to_numeric(table.recordid, errors="coerce").isna().any():
+        raise ValueError(f"{path} must start with its header, and have a number in every row of its column RecordID")
+    table.index = pd.to_numeric(table.pop("recordid")).astype(int)
+    if table.index.has_duplicates:
         raise ValueError(f"{path} lists a stay twice")
-    return table.astype({"RecordID": int}).set_index("RecordID")
+    return table
 
 
 def _read_archive(path: Path) -> pd.DataFrame:
-    records = {}
-    with tarfile.open(path) as archive:
-        for member in archive:
-            if member.isfile() and Path(member.name).stem.isdigit():
-                header, *lines = archive.extractfile(member).read().split()
-                if header != b"Time,Parameter,Value":
-                    raise ValueError(f"{member.name} in {path} does not start with Time,Parameter,Value")
-                records[int(Path(member.name).stem)] = lines
+    try:
+        records = dict(_read_lines(path))
+    except (tarfile.TarError, EOFError) as error:
+        raise ValueError(f"{path} is damaged or cut short: {error}") from None
     # One call for all records: a call for each would take ten times as long.
     text = b"\n".join(line for lines in records.values() for line in lines)
     types = {"time": "category", "variable": "category", "value": float}
@@ -93,3 +98,13 @@ def _read_archive(path: Path) -> pd.DataFrame:
     moments = pd.to_timedelta(readings.time.cat.categories + ":00")  # hours and minutes since admission
     stays = np.repeat(list(records), [len(lines) for lines in records.values()])
     return readings.assign(time=moments.take(readings.time.cat.codes, fill_value=pd.NaT), stay=stays)
+
+
+def _read_lines(path: Path) -> Iterator[tuple[int, list[bytes]]]:
+    with tarfile.open(path) as archive:
+        for member in archive:
+            if member.isfile() and Path(member.name).stem.isdigit():
+                lines = archive.extractfile(member).read().split()
+                if lines[:1] != [b"Time,Parameter,Value"]:
+                    raise ValueError(f"{member.name} in {path} does not start with Time,Parameter,Value")
+                yield int(Path(member.name).stem), lines[1:]

@@ -75,7 +75,7 @@ def test_a_forecast_is_of_the_coming_hours_and_reads_none_of_them(folder, load):
 @pytest.mark.parametrize(
     ("name", "old", "new", "message"),
     [
-        ("splits.csv", ",", ";", "separated by commas"),
+        ("splits.csv", "RecordID", "Stay", "its column RecordID"),
         ("splits.csv", "1001,", "1000,", "lists a stay twice"),
         ("splits.csv", "1001,", "7,", "stay 7, which is in no archive"),
         ("splits.csv", "1000,train", "1000,tset", "must have the parts"),
@@ -89,3 +89,17 @@ def test_a_bad_file_is_refused(folder, load, monkeypatch, capsys, name, old, new
     with pytest.raises(SystemExit):
         load("physionet").main()
     assert message in capsys.readouterr().err
+
+
+def test_splits_from_a_spreadsheet_are_the_same(folder, load):
+    path, data = folder / "splits.csv", load("physionet_data")
+    clean = data.read_splits(path, STAYS)
+    path.write_text(path.read_text().upper().replace(",", "; ").replace("\n", ";\r\n"), "utf-8-sig")
+    pd.testing.assert_frame_equal(data.read_splits(path, STAYS), clean)
+
+
+def test_half_an_archive_is_refused(folder, load):
+    path = folder / "set-a.tar.gz"
+    path.write_bytes(path.read_bytes()[: path.stat().st_size // 2])
+    with pytest.raises(ValueError, match="cut short"):
+        load("physionet_data").read_records(folder)
