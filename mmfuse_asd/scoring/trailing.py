@@ -6,6 +6,7 @@ import numpy as np
 
 from mmfuse_asd.clips import Clip
 from mmfuse_asd.model import ROAMASD
+from mmfuse_asd.model.memo import Memo
 from mmfuse_asd.pipeline import Stage
 from mmfuse_asd.preprocessing import SAMPLE_RATE
 from mmfuse_asd.scoring.aligning import AlignedSound
@@ -31,6 +32,7 @@ class TrailingScorer(Stage[Stretch, Scene]):
         self._model, self._rule = model, model.config.preprocessing
         self._past: dict[str, Clip] = {}
         self._sound = AlignedSound()
+        self._memo = Memo()
 
     def push(self, item: Stretch) -> list[Scene]:
         first = min((piece.times[0] for piece in item.pieces), default=item.until)
@@ -60,7 +62,8 @@ class TrailingScorer(Stage[Stretch, Scene]):
         samples, seen = (_mirrored_sound(values, mirror - start) for values in self._sound.read(start, mirror))
         windows = [_mirrored(clip, mirror).with_audio(samples, seen, start) for clip in clips.values()]
         windows = [cut_to_span(window, start, mirror + MIRRORED, self._rule) for window in windows]
-        results = predict_windows(self._model, windows, Rule.agreement * self._sound.in_step)
+        with self._memo.use():
+            results = predict_windows(self._model, windows, Rule.agreement * self._sound.in_step)
         return {
             name: Scores(window.times, values) for name, window, values in zip(clips, windows, results, strict=True)
         }

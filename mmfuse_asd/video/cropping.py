@@ -73,7 +73,7 @@ def face_stages(
 class Cropping(Stage[Frame, Stretch]):
     """Tracks faces, holds each frame for a while, and then cuts out what the model needs. See :func:`face_stages`."""
 
-    ahead = 4
+    ahead = 12
 
     def __init__(self, tracker: Tracker, preprocessing: Preprocessing, start: float, delay: float | None) -> None:
         self._tracker, self._preprocessing, self._start = tracker, preprocessing, start

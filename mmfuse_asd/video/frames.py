@@ -37,8 +37,6 @@ class Thinning(Stage[Moment, Frame]):
             did, and no picture is known to end a shot.
     """
 
-    ahead = 6
-
     def __init__(self, rate: float | None, start: float, *, look_ahead: bool) -> None:
         self._rate, self._start, self._look_ahead = rate, start, look_ahead
         self._last: Moment | None = None
@@ -71,7 +69,7 @@ class Thinning(Stage[Moment, Frame]):
 class Scanning(Stage[Frame, Frame]):
     """Adds the detector's candidates to the frames that are due a scan."""
 
-    ahead = 24
+    ahead = 32
 
     def __init__(self) -> None:
         self._last_scan = self._last_tiles = -math.inf

@@ -4,7 +4,7 @@ import cv2
 import numpy as np
 
 from mmfuse_asd.media.picture import Picture, square_view
-from mmfuse_asd.video.networks import Face, detect
+from mmfuse_asd.video.networks import MIN_SCORE, Face, detect
 
 # A face that comes into view changes the picture there by more than this share of the contrast.
 REGION_CHANGE = 0.4
@@ -47,5 +47,6 @@ class Lookout:
             if change.max() < REGION_CHANGE and picture.time - glance.time < RESCAN:
                 return list(faces)
         faces = detect(picture, region)
-        self._seen[key] = _Glance(picture, region, 64), faces
-        return list(faces)
+        # A weak hit has had its close look, and gets another only if something changes.
+        self._seen[key] = _Glance(picture, region, 64), [face for face in faces if face.score >= MIN_SCORE]
+        return faces
