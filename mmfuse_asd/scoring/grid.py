@@ -41,7 +41,7 @@ class GridScorer(Stage[Stretch, Scene]):
     def flush(self) -> list[Scene]:
         if self._last is None:
             return []
-        return [self._advance(math.inf, self._last._replace(pieces=[], ended=[], sound=[], cuts=()))]
+        return [self._advance(math.inf, self._last._replace(pieces=[], ended=[], sound=[], cuts=(), portraits={}))]
 
     def _advance(self, complete: float, stretch: Stretch) -> Scene:
         """Score the cells that end by ``complete``, up to which every frame has come."""

@@ -15,6 +15,7 @@ from mmfuse_asd.video.crops import SMOOTHING, crop
 from mmfuse_asd.video.cuts import Cuts
 from mmfuse_asd.video.finder import FaceFinder
 from mmfuse_asd.video.frames import BackgroundScanning, Frame, Scanning, Thinning
+from mmfuse_asd.video.portraits import Portrait, due_portraits
 from mmfuse_asd.video.tracker import Tracker
 from mmfuse_asd.video.tracks import EPSILON, MAX_GAP, FaceTrack, Resampler, Sightings
 
@@ -43,6 +44,8 @@ class Stretch(NamedTuple):
     #: The seconds by which the sound trails the picture, if known, and how well each face has fitted the voice so far.
     offset: float | None = None
     sync: Mapping[str, float] = MappingProxyType({})
+    #: New portraits of some of the tracks.
+    portraits: Mapping[str, list[Portrait]] = MappingProxyType({})
 
 
 def face_stages(
@@ -104,10 +107,13 @@ class Cropping(Stage[Frame, Stretch]):
         newest = self._held[-1].time
         ready = [frame for frame in self._held if frame.time <= until]
         cuts = [frame.time for frame in ready if frame.picture and frame.picture.starts_shot]
-        stretch = Stretch(ready[-1].time, [], [], newest, self._sound, {}, cuts)
+        portraits: dict[str, list[Portrait]] = {}
+        stretch = Stretch(ready[-1].time, [], [], newest, self._sound, {}, cuts, portraits=portraits)
         self._held, self._sound = self._held[len(ready) :], []
         for track in sorted(self._tracker.tracks, key=Sightings.place):
             self._add_piece(stretch, track, ready)
+            if due := due_portraits(track, self._tracker.pictures(track, ready)):
+                portraits[str(track.name)] = due
             track.forget(stretch.until - MAX_GAP - SMOOTHING)
             if track.ended and (not track.times or track.times[-1] <= stretch.until):
                 self._tracker.tracks.remove(track)

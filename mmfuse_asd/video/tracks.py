@@ -45,6 +45,8 @@ class Sightings:
         self.times: list[float] = []
         self.faces: list[Face] = []
         self.ended = False
+        #: The times of its first and its latest portrait.
+        self.portrayed: tuple[float, float] | None = None
 
     def add(self, time: float, face: Face) -> None:
         self.times.append(time)

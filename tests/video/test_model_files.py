@@ -25,7 +25,7 @@ def index(tmp_path, monkeypatch):
     def publish(changes):
         with zipfile.ZipFile(tmp_path / "mediapipe-0.10.21-cp312-cp312-manylinux_2_28_x86_64.whl", "w") as wheel:
             for member, content in (genuine | changes).items():
-                wheel.writestr(f"mediapipe/modules/{member}", content)
+                wheel.writestr(member, content)
             info = "mediapipe-0.10.21.dist-info"
             wheel.writestr(f"{info}/METADATA", "Metadata-Version: 2.1\nName: mediapipe\nVersion: 0.10.21\n")
             wheel.writestr(f"{info}/WHEEL", "Wheel-Version: 1.0\n")

@@ -1,0 +1,49 @@
+"""Now and then, a colour picture of a face with its hair and shoulders, by which its person can be known again."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from mmfuse_asd.media.picture import Picture
+from mmfuse_asd.video.networks import Face
+from mmfuse_asd.video.tracks import Sightings
+
+WIDTH, HEIGHT = 224, 256
+# Where the middle of the eyes and of the mouth lie, as x + iy. The square FACE is then aligned as ArcFace's input is.
+EYES, MOUTH = 112 + 99.6j, 112 + 140.3j
+FACE = np.s_[48:160, 56:168]
+# The least and the most seconds between two portraits of a track. They grow rarer as it goes on.
+SOONEST, LATEST = 0.4, 8.0
+
+
+class Portrait(NamedTuple):
+    #: uint8 ``[HEIGHT, WIDTH, 3]``, black beyond the picture.
+    rgb: np.ndarray
+    #: The x of the middle of the head, which lies beside the eyes when it is turned.
+    middle: float
+
+
+def portrait(picture: Picture, face: Face) -> Portrait:
+    if face.points is None:
+        x1, y1, x2, y2 = face.box
+        eyes, mouth = (complex((x1 + x2) / 2, y1 + share * (y2 - y1)) for share in (0.3, 0.72))
+        ears = eyes
+    else:
+        places = face.points[:, 0] + 1j * face.points[:, 1]
+        eyes, mouth, ears = (complex(places[pair].mean()) for pair in ([33, 263], [61, 291], [234, 454]))
+    step = (mouth - eyes) / (MOUTH - EYES) or 1
+    corner = eyes - step * EYES
+    view = np.array([[step.real, -step.imag, corner.real], [step.imag, step.real, corner.imag]])
+    return Portrait(picture.rgb(view, WIDTH, HEIGHT), ((ears - corner) / step).real)
+
+
+def due_portraits(track: Sightings, pictures: Sequence[Picture]) -> list[Portrait]:
+    """Return the portraits of a track that are due in these pictures."""
+    faces, taken = dict(zip(track.times, track.faces, strict=True)), []
+    for picture in pictures:
+        first, last = track.portrayed or (picture.time, -np.inf)
+        if picture.time in faces and picture.time - last >= min(max(SOONEST, (last - first) / 2), LATEST):
+            track.portrayed = first, picture.time
+            taken.append(portrait(picture, faces[picture.time]))
+    return taken
