@@ -5,6 +5,7 @@ import os
 import statistics
 import time
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from functools import partial
 from unittest import mock
 
@@ -30,7 +31,7 @@ def using(tiling: Tiling):
 def compiles_well(tiling: Tiling, card: int, dtype: torch.dtype, dim: int, variant: str) -> bool:
     """Run in a worker, which also leaves the kernels in Triton's cache on disk."""
     try:
-        with using(tiling):
+        with using(tiling), redirect_stdout(None):  # Triton prints the whole of a kernel that fails
             kernels = compile_kernels.compile_step(card, dtype, dim, compile_kernels.VARIANTS[variant], (2, 4, 300))
     except (TritonError, RuntimeError):  # ptxas refuses some caps on registers
         return False
@@ -58,7 +59,7 @@ class Trials:
         To be ``thorough`` is to ask that of more variants, and of every card that shares the table.
         """
         cards = {self.card, 80, 86} if thorough and tiles.table_name(self.card) == "other" else {self.card}
-        variants = ["op", "layer", "packed", EVERYTHING] if thorough else ["op"]
+        variants = ["op", "layer", "packed", "causal", EVERYTHING] if thorough else ["op"]
         settings = [(card, self.dtype, self.dim, variant) for card in cards for variant in variants]
         ahead, jobs = max(1, self.workers // len(settings)), []
         for index, tiling in enumerate(tilings):

@@ -32,7 +32,7 @@ TABLES = {
         (2, 128): Tiling(Tiles(128, 64, 8, 3), Tiles(128, 64, 8, 3), Tiles(64, 32, 8, 3)),
         (4, 32): Tiling(Tiles(128, 32, 8, 3), Tiles(64, 32, 4, 3), Tiles(64, 32, 4, 3)),
         (4, 64): Tiling(Tiles(128, 32, 8, 2), Tiles(64, 16, 4, 2), Tiles(16, 32, 4, 2)),
-        (4, 128): Tiling(Tiles(32, 32, 8, 2), Tiles(16, 32, 4, 2), Tiles(16, 32, 8, 2)),
+        (4, 128): Tiling(Tiles(16, 32, 4, 2), Tiles(16, 32, 4, 2), Tiles(16, 32, 8, 2)),
     },
     # These fit the smallest shared memory, 99 KB.
     "other": {
