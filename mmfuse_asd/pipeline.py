@@ -4,6 +4,7 @@ from collections import deque
 from collections.abc import Generator, Iterable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, closing
+from itertools import chain
 from typing import Any, Generic, TypeVar
 
 In = TypeVar("In")
@@ -36,11 +37,11 @@ class Pipeline:
         self._stages = stages
 
     def push(self, item: Any) -> list[Any]:
-        """Take one item, and return what comes out of the last stage."""
-        items = [item]
+        """Take one item, and return what comes out of the last stage. Each output goes on as soon as it is yielded."""
+        items: Iterable[Any] = [item]
         for stage in self._stages:
-            items = [output for item in items for output in stage.push(item)]
-        return items
+            items = chain.from_iterable(map(stage.push, items))
+        return list(items)
 
     def flush(self) -> list[Any]:
         """Return all that the stages hold back."""

@@ -2,7 +2,7 @@
 
 import math
 from collections import deque
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
 from functools import partial
@@ -52,7 +52,7 @@ class Aligning(Stage[Stretch, Stretch]):
         self._seconds: deque[tuple[float, dict[str, np.ndarray]]] = deque()
         self._fits: dict[str, _Fit] = {}
 
-    def push(self, item: Stretch) -> list[Stretch]:
+    def push(self, item: Stretch) -> Iterator[Stretch]:
         self._collect()
         self._held.append(item)
         self._sound.add(item.sound)
@@ -61,12 +61,14 @@ class Aligning(Stage[Stretch, Stretch]):
             self._fits.setdefault(piece.id, _Fit())
             if len(clip := piece.clip if self._crops else replace(piece.clip, face=None, mouth=None)):
                 self._clips.setdefault(piece.id, []).append(clip)
+        if self._live:  # The scorer goes first, or it would fight the comparison for the GIL.
+            yield from self._release(math.inf)
         complete = min(item.until - MARGIN, item.newest - REACH)
         while (start := self._next_start()) + self._batch <= complete:
             self._compare(start)
         settled = min(start, complete)
         self._sound.forget(settled - REACH - 1)
-        return self._release(math.inf if self._live else settled - LOOK_AHEAD)
+        yield from self._release(settled - LOOK_AHEAD)
 
     def flush(self) -> list[Stretch]:
         while not self._live and (start := self._next_start()) < math.inf:
