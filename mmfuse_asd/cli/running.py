@@ -62,7 +62,7 @@ def load_detector(model: str, device: str | None) -> "SpeakerDetector":
 
     detector = SpeakerDetector.from_pretrained(model, device=own_device(device))
     cv2.setNumThreads(1)  # The stages already run side by side, and OpenCV's own threads only get in their way.
-    if not detector.model.config.preprocessing.needs_crops:
+    if sum(weights.numel() for weights in detector.model.parameters()) < 2e6:
         torch.set_num_threads(1)  # Such a model is light, and its idle threads would spin on the tracker's cores.
     networks()
     return detector

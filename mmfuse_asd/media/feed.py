@@ -120,7 +120,7 @@ class Feed:
     def __init__(self) -> None:
         self.camera, self._microphone = Camera(), Microphone()
         self._new_sound = False
-        self._odd_frames = 0
+        self._odd_frames = self._good_frames = 0
 
     def add_sound(self, samples: Any, stamp: Any, rate: Any) -> None:
         channels, stamp = _checked_samples(samples), checked_stamp(stamp)
@@ -140,18 +140,24 @@ class Feed:
         return Moment(placed, [Sound(first + shift, samples) for first, samples in blocks])
 
     def _watch_stamps(self, stamp: float) -> None:
-        """Warn once the stamps can only be on two clocks or in another unit: no sound would ever meet a face."""
+        """Refuse stamps that can only be on two clocks or in another unit. If they once were right, only warn."""
         if not self._new_sound:
             return
         start, end = self._microphone.span
         odd = self.camera.step > 5 or not start - MAX_WAITING < stamp < end + 5
         self._new_sound, self._odd_frames = False, self._odd_frames + 1 if odd else 0
+        self._good_frames += not odd
+        if self._odd_frames < PATIENCE:
+            return
+        message = (
+            f"frames come {self.camera.step:.3g} s apart, the last at {stamp:.3f} and the last sound at {start:.3f}; "
+            "give both times in seconds on one clock, or the sound is not heard"
+        )
+        # The step between frames takes a few of them to learn, so the first may look right by default.
+        if self._good_frames < 10:
+            raise InputError(message)
         if self._odd_frames == PATIENCE:
-            warnings.warn(
-                f"frames come {self.camera.step:.3g} s apart, the last at {stamp:.3f} and the last sound at "
-                f"{start:.3f}; give both times in seconds on one clock, or the sound is not heard",
-                stacklevel=5,
-            )
+            warnings.warn(message, stacklevel=5)
 
 
 def checked_picture(rgb: Any, stamp: Any) -> Picture:

@@ -214,10 +214,16 @@ def test_a_bad_delay_is_named(delay):
 
 
 @pytest.mark.parametrize(("frame_origin", "unit"), [(1.7e9, 1), (0, 1000)])
-def test_stamps_on_two_clocks_or_in_another_unit_bring_a_warning(frame_origin, unit):
+def test_stamps_on_two_clocks_or_in_another_unit_are_refused(frame_origin, unit):
     pushes = ([k, v, unit * time + frame_origin * (k == "frame")] for k, v, time in events(picture=lambda _: EMPTY))
-    with pytest.warns(UserWarning, match="seconds on one clock"):
+    with pytest.raises(InputError, match="seconds on one clock"):
         play(pushes)
+
+
+def test_a_clock_that_goes_astray_later_brings_a_warning():
+    with pytest.warns(UserWarning, match="seconds on one clock"):
+        frames = play(shifted(["sound"], -1000, 0.7)(*event) for event in events(picture=lambda _: EMPTY))
+    assert len(frames) == 50
 
 
 def test_sessions_run_side_by_side_and_leave_no_thread():
