@@ -26,6 +26,8 @@ from mmfuse_asd.video.tracks import EPSILON, MAX_GAP, Sightings
 
 # A shorter track is a false alarm, unless the shot is no longer.
 MIN_LENGTH = 0.2
+# Seconds for which a hand seldom keeps its place and its shape, as a face in profile does.
+GESTURE = 0.8
 
 
 class _Follower:
@@ -80,8 +82,10 @@ class FaceFinder(Tracker):
                 follower.face, follower.seen = face, picture.time
                 follower.sightings.add(picture.time, face)
                 taken.append(face)
+        oldest = self._recent[0] if picture.time - self._recent[0].time >= GESTURE else None
         for found in candidates:
-            if not self._is_followed(found) and (face := confirm(picture, found)) and not self._is_followed(face):
+            face = None if self._is_followed(found) else confirm(picture, found, oldest)
+            if face and not self._is_followed(face):
                 self._start(picture, face)
         if picture.ends_shot:
             self._end_shot()

@@ -20,8 +20,10 @@ MIN_SCORE = 0.5
 # A scan passes on weaker hits too, because each gets a closer look.
 MIN_SCAN_SCORE, CLOSE_SCALE = 0.3, 4
 # One look scores a profile no higher than an ear or the back of a head, but only a face keeps its score in a mirror,
-# from nearer and from further. The mean of three looks must reach these to keep a track and to start one.
-MIRRORED_SCALES, KEEP_SCORE, START_SCORE = (2.5, 6.5), 0.5, 0.55
+# from nearer and from further. The mean of three looks must reach KEEP_SCORE to keep a track.
+MIRRORED_SCALES, KEEP_SCORE = (2.5, 6.5), 0.5
+# Every scan is a new chance to start one, so that takes more than any false hit in the training clips scored.
+START_SCORE, START_SCORE_WITHOUT_MESH = 0.55, 0.62
 # A close look below the first is not worth two more. One above the second keeps a track by itself.
 HOPELESS, CLEAR = 0.4, 0.7
 # The side of a tile for each longer side of the picture. The detector is reliable down to 7% of a tile, which is
@@ -188,8 +190,9 @@ def search(picture: Picture, box: np.ndarray, *, new: bool = False) -> Face | No
         return None
     if new or found.score < CLEAR:
         scores = [found.score, *(_mirrored_score(picture, found.box, scale) for scale in MIRRORED_SCALES)]
-        if np.mean(scores) < (START_SCORE if new else KEEP_SCORE):
-            return None
+        found = found._replace(score=float(np.mean(scores)))
+    if found.score < (START_SCORE if new else KEEP_SCORE):
+        return None
     face = fit_mesh(picture, found)
     return face._replace(score=found.score) if face and overlap(face.box, found.box) > 0.3 else found
 
@@ -200,10 +203,13 @@ def _mirrored_score(picture: Picture, box: np.ndarray, scale: float) -> float:
     return 1 / (1 + math.exp(-networks()[0](picture, view)[1].ravel()[in_box].max()))
 
 
-def confirm(picture: Picture, candidate: Face) -> Face | None:
-    """Return the face behind a scan's hit, if any."""
+def confirm(picture: Picture, candidate: Face, earlier: Picture | None = None) -> Face | None:
+    """Return the face behind a scan's hit, if any. A doubtful one must have been there ``earlier`` too."""
     face = search(picture, candidate.box, new=True)
-    return face if face and face.box[3] - face.box[1] >= MIN_HEIGHT else None
+    if face is None or face.box[3] - face.box[1] < MIN_HEIGHT:
+        return None
+    sure = face.points is not None or face.score >= START_SCORE_WITHOUT_MESH
+    return face if sure or (earlier and search(earlier, face.box, new=True)) else None
 
 
 def find_faces(rgb: np.ndarray) -> np.ndarray:

@@ -20,13 +20,16 @@ def images(path, step):
             yield cv2.copyMakeBorder(small, 64, 64, 64, 64, cv2.BORDER_REPLICATE)
 
 
-def faces_in(image):
+def faces_in(image, earlier=None):
     picture = Picture.from_rgb(image)
-    return list(filter(None, (confirm(picture, hit) for hit in scan(picture, tiled=False))))
+    return list(filter(None, (confirm(picture, hit, earlier) for hit in scan(picture, tiled=False))))
 
 
 def test_full_profiles_are_found_even_where_the_mesh_is_not(data_dir):
-    found = [faces_in(image) for name in PROFILES for image in images(data_dir / "voxceleb" / f"{name}.mp4", 6)]
+    found = []
+    for name in PROFILES:
+        shown = list(images(data_dir / "voxceleb" / f"{name}.mp4", 6))
+        found += [faces_in(image, Picture.from_rgb(earlier)) for earlier, image in zip(shown, shown[4:], strict=False)]
     assert np.mean([len(faces) == 1 for faces in found]) > 0.8
     assert any(faces[0].points is None for faces in found if faces)
 
