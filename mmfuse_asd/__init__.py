@@ -15,10 +15,22 @@ if TYPE_CHECKING:
     from mmfuse_asd.detector import SpeakerDetector
     from mmfuse_asd.errors import InputError
     from mmfuse_asd.model import ROAMASD
-    from mmfuse_asd.results import Result, Track
+    from mmfuse_asd.people import Matcher
+    from mmfuse_asd.results import Person, Result, Track
     from mmfuse_asd.session import LiveFace, LiveFrame, LiveSession
 
-__all__ = ["ROAMASD", "InputError", "LiveFace", "LiveFrame", "LiveSession", "Result", "SpeakerDetector", "Track"]
+__all__ = [
+    "ROAMASD",
+    "InputError",
+    "LiveFace",
+    "LiveFrame",
+    "LiveSession",
+    "Matcher",
+    "Person",
+    "Result",
+    "SpeakerDetector",
+    "Track",
+]
 
 # Loaded on first use, so that the command line starts without torch.
 _MODULES = {
@@ -26,6 +38,8 @@ _MODULES = {
     "LiveFace": "session",
     "LiveFrame": "session",
     "LiveSession": "session",
+    "Matcher": "people",
+    "Person": "results",
     "ROAMASD": "model",
     "Result": "results",
     "SpeakerDetector": "detector",

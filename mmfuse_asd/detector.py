@@ -4,6 +4,7 @@ import math
 import os
 import statistics
 from collections import Counter, defaultdict
+from collections.abc import Mapping
 from contextlib import closing
 from itertools import pairwise
 from pathlib import Path
@@ -12,10 +13,14 @@ from typing import Self
 import numpy as np
 import torch
 
-from mmfuse_asd.clips import Clip
 from mmfuse_asd.errors import InputError
+from mmfuse_asd.media.container import video_ids
 from mmfuse_asd.media.recording import NOTABLE
 from mmfuse_asd.model import ROAMASD
+from mmfuse_asd.people.cast import Cast
+from mmfuse_asd.people.diarization import Diarization, Turns, read_rttm
+from mmfuse_asd.people.matching import Matcher
+from mmfuse_asd.people.naming import Names, Who
 from mmfuse_asd.pipeline import Pipeline
 from mmfuse_asd.results import Progress, Result, Track
 from mmfuse_asd.scoring.agreement import MAX_OFFSET
@@ -31,9 +36,18 @@ class SpeakerDetector:
     Args:
         model: A trained model. It is moved to ``device`` and put in eval mode.
         device: By default CUDA if there is one, or else the CPU. Faces are always found on the CPU.
+        face_model: Tells faces apart, in place of the colours of hair, skin and clothes.
+        voice_model: Tells voices apart, in place of Resemblyzer's.
     """
 
-    def __init__(self, model: ROAMASD, *, device: str | torch.device | None = None) -> None:
+    def __init__(
+        self,
+        model: ROAMASD,
+        *,
+        device: str | torch.device | None = None,
+        face_model: Matcher | None = None,
+        voice_model: Matcher | None = None,
+    ) -> None:
         if isinstance(model, str | os.PathLike):
             raise TypeError(f"give a model, or load one with SpeakerDetector.from_pretrained({str(model)!r})")
         device = device or ("cuda" if torch.cuda.is_available() else "cpu")
@@ -43,16 +57,22 @@ class SpeakerDetector:
             cause = str(error).splitlines()[0].split(". ")[0]
             raise InputError(f"the device {str(device)!r} cannot be used: {cause}") from error
         self.model = model.to(device).eval()
+        self.face_model, self.voice_model = face_model, voice_model
 
     @classmethod
     def from_pretrained(
-        cls, source: str | os.PathLike[str] = "small", *, device: str | torch.device | None = None
+        cls,
+        source: str | os.PathLike[str] = "small",
+        *,
+        device: str | torch.device | None = None,
+        face_model: Matcher | None = None,
+        voice_model: Matcher | None = None,
     ) -> Self:
         """Load ``"small"``, a folder written by ``save_pretrained``, or the Hub id of one.
 
         On GPUs since Ampere, the encoders run in bfloat16.
         """
-        detector = cls(ROAMASD.from_pretrained(source), device=device)
+        detector = cls(ROAMASD.from_pretrained(source), device=device, face_model=face_model, voice_model=voice_model)
         if detector.model.device.type == "cuda" and torch.cuda.get_device_capability(detector.model.device) >= (8, 0):
             detector.model.use_bfloat16()
         return detector
@@ -63,6 +83,9 @@ class SpeakerDetector:
         *,
         tracks: str | os.PathLike[str] | Boxes | None = None,
         raw: bool = False,
+        people: bool = True,
+        diarization: str | os.PathLike[str] | Turns | None = None,
+        names: Mapping[str, Who] | None = None,
         progress: Progress | None = None,
     ) -> Result:
         """Detect the speakers in a local video file.
@@ -73,23 +96,36 @@ class SpeakerDetector:
                 video's stem or the end of its path, or ``{id: (times [N], boxes [N, 4])}`` in seconds and fractions
                 of the picture.
             raw: Give the model's own scores, as ``evaluate`` does: no offset is corrected, faces do not compete, and
-                nothing is smoothed.
+                nothing is smoothed. It implies ``people=False``.
+            people: Group the tracks into people, and find speech off screen. Without it, each track is a person.
+            diarization: Turns to use instead of finding them: an RTTM file, or ``{speaker: [(start, end), ...]}``.
+            names: For each name a photograph's path, the id of a track or of a person, or a list of these.
             progress: Called now and then with the seconds done, and the length that the file states or None.
 
         Raises:
-            InputError: The video or the boxes cannot be used.
+            InputError: An input cannot be used, or a model cannot be fetched.
         """
         path, video_id = Path(video), ""
         if isinstance(tracks, str | os.PathLike):
             from mmfuse_asd.data.given import GivenTracks  # pandas is slow to import
 
             video_id, tracks = GivenTracks(tracks).of(path)
+        if isinstance(diarization, str | os.PathLike):
+            diarization = read_rttm(diarization, video_ids(path)[::-1])
+        naming, given_turns = Names(names or {}), None if diarization is None else Diarization(diarization)
+        cast = None
+        if people and not raw:
+            cast = Cast(self.face_model, self.voice_model, given_turns, cut_out=bool(naming.photographs))
+        elif given_turns or naming.photographs:
+            raise InputError("a diarization or a photograph needs people, which --no-people and --raw turn off")
         scoring, findings = Scoring(self.model, raw=raw), _Findings()
         reader = FaceReader(path, scoring.preprocessing, tracks)
         pipeline = Pipeline([*reader.stages, *scoring.stages(live=False)])
         with closing(pipeline.run(reader.recording.moments(reader.reach + MAX_OFFSET))) as scenes:
             for scene in scenes:
                 findings.add(scene)
+                if cast:
+                    cast.add(scene)
                 if progress:
                     progress(scene.stretch.until, reader.recording.video.stated_duration)
         given, duration = tracks is not None, round(reader.duration, 6)
@@ -97,16 +133,24 @@ class SpeakerDetector:
         if tracks and not found:
             raise InputError(f"{path}: none of the given boxes lies within the video's {duration:.1f} s")
         notes, shots = reader.notes() + findings.notes(), list(pairwise([*findings.cuts, duration]))
-        return Result(path.name, duration, notes, found, given, path.absolute(), video_id, findings.offset, shots)
+        if cast:
+            cast.flush(duration)
+        who = cast.people(duration) if cast else ([], [])
+        result = Result(
+            path.name, duration, notes, found, given, path.absolute(), video_id, findings.offset, shots, *who
+        )
+        naming.apply(result, cast)
+        return result
 
-    def live(self, delay: float = 0.4, *, raw: bool = False) -> LiveSession:
+    def live(self, delay: float = 0.4, *, raw: bool = False, people: bool = True) -> LiveSession:
         """Start a session that takes frames and sound as they come. Close it, or use it in a ``with`` block.
 
         Args:
             delay: Seconds of look-ahead, 0 or more. The more, the closer the answers are to those for a file.
-            raw: As for a file.
+            raw, people: As for a file.
         """
-        return LiveSession(Scoring(self.model, raw=raw), delay)
+        cast = Cast(self.face_model, self.voice_model, live=True) if people and not raw else None
+        return LiveSession(Scoring(self.model, raw=raw), delay, cast)
 
 
 class _Findings:
@@ -116,8 +160,8 @@ class _Findings:
         self.cuts: list[float] = []
         self._parts: dict[str, list[Track]] = defaultdict(list)
         self._sync: dict[str, float] = {}
-        self._frames: Counter[str] = Counter()
-        self._hidden: Counter[str] = Counter()
+        # The times of each track's analysed frames, over a row that is 1 where the mouth is in view.
+        self._mouths: dict[str, list[np.ndarray]] = defaultdict(list)
         # For how many stretches each offset has held.
         self._offsets: Counter[float] = Counter()
 
@@ -126,8 +170,9 @@ class _Findings:
         for part in scene.tracks:
             self._parts[part.id].append(part)
         for piece in stretch.pieces:
-            self._frames[piece.id] += len(piece.clip)
-            self._hidden[piece.id] += _frames_without_mouth(piece.clip)
+            seen = piece.clip.mouth_seen if piece.clip.landmarks_seen is None else piece.clip.landmarks_seen
+            if seen is not None and len(seen):
+                self._mouths[piece.id].append(np.stack([piece.clip.times, seen]))
         self.cuts += stretch.cuts
         self._sync.update(stretch.sync)
         if stretch.offset is not None:
@@ -145,13 +190,16 @@ class _Findings:
             track.boxes = track.boxes if given else track.boxes.round(5)
             track.speaking = np.array([float(f"{score:.8g}") for score in track.speaking])
             track.sync = self._sync.get(track.id)
+            if track.id in self._mouths:
+                times, seen = np.hstack(self._mouths[track.id])
+                track.mouth_seen = np.interp(track.times, times, seen) >= 0.5
         return tracks
 
     def notes(self) -> list[str]:
         notes = [
-            f"no view of the mouth in {math.ceil(100 * count / self._frames[name])}% of track {name}"
-            for name, count in self._hidden.items()
-            if count
+            f"no view of the mouth in {math.ceil(100 * (seen == 0).sum() / len(seen))}% of track {name}"
+            for name, parts in self._mouths.items()
+            if not (seen := np.hstack(parts)[1]).all()
         ]
         low, high = min(self._offsets, default=0.0), max(self._offsets, default=0.0)
         if high - low >= NOTABLE:
@@ -160,8 +208,3 @@ class _Findings:
             relation = "trails" if self.offset > 0 else "leads"
             return [f"the sound {relation} the picture by {abs(self.offset):.2f} s, which was corrected for", *notes]
         return notes
-
-
-def _frames_without_mouth(clip: Clip) -> int:
-    seen = clip.mouth_seen if clip.landmarks_seen is None else clip.landmarks_seen
-    return 0 if seen is None else int((~seen).sum())

@@ -13,7 +13,9 @@ from mmfuse_asd.errors import InputError
 from mmfuse_asd.media.feed import Feed, checked_picture
 from mmfuse_asd.media.picture import Picture
 from mmfuse_asd.model import ROAMASD
+from mmfuse_asd.people.cast import Cast
 from mmfuse_asd.pipeline import Pipeline, Stage
+from mmfuse_asd.results import Person
 from mmfuse_asd.scoring.aligning import Aligning
 from mmfuse_asd.scoring.grid import GridScorer
 from mmfuse_asd.scoring.judging import Judging
@@ -70,6 +72,8 @@ class LiveFace(NamedTuple):
     speaking: float
     #: How well its lips have fitted the voice so far, from 0 to 1, or None in its first seconds.
     sync: float | None = None
+    #: ``"A"``, ``"B"`` and so on: who it is, by what has been seen and heard so far. Without people, the id.
+    person: str = ""
 
 
 class LiveFrame(NamedTuple):
@@ -89,7 +93,7 @@ class LiveSession:
     newer. Use a session from one thread at a time; any number of sessions may share a detector.
     """
 
-    def __init__(self, scoring: Scoring, delay: float) -> None:
+    def __init__(self, scoring: Scoring, delay: float, cast: Cast | None = None) -> None:
         if not isinstance(delay, Real) or not 0 <= delay < math.inf:
             raise InputError(f"delay is {delay!r}; give the seconds of look-ahead, 0 or more")
         rule = scoring.preprocessing
@@ -99,6 +103,9 @@ class LiveSession:
         # The frames not yet answered, each with its time on the pipeline's clock.
         self._pending: deque[tuple[float, LiveFrame]] = deque()
         self._offset: float | None = None
+        # How far the clock of the pushed frames is ahead of the pipeline's.
+        self._origin: float = 0.0
+        self._cast: Cast | None = cast
 
     def push_audio(self, samples: np.ndarray, time: float, *, rate: int) -> None:
         """Add sound. A frame is judged by the sound that has been pushed when it is answered.
@@ -131,6 +138,7 @@ class LiveSession:
         feed, pipeline = self._parts()
         moment = feed.moment(picture)
         self._pending.append((moment.picture.time, LiveFrame(picture.time, [])))
+        self._origin = picture.time - moment.picture.time
         self._fill(pipeline.push(moment))
         if feed.camera.doubted:  # If it was a stall, the frames before it are overdue.
             return self.flush()
@@ -140,13 +148,20 @@ class LiveSession:
         """Return all frames not yet answered, with the look-ahead that they have. The session may go on."""
         _, pipeline = self._parts()
         self._fill(pipeline.flush())
+        if self._cast:
+            self._cast.flush()
         return self._release(math.inf)
+
+    def people(self) -> list[Person]:
+        """Return everyone so far, on the clock of the frames. Speech off screen is up to 5 s late, until a flush."""
+        self._parts()
+        return [person.shifted(self._origin) for person in self._cast.people()[0]] if self._cast else []
 
     def close(self) -> None:
         """End the session's threads and free its memory. Frames not yet answered are dropped."""
         if self._open:
             self._open[1].close()
-        self._open = None
+        self._open, self._cast = None, None
         self._pending.clear()
 
     def __enter__(self) -> Self:
@@ -164,10 +179,13 @@ class LiveSession:
         frames = dict(self._pending)
         for scene in scenes:
             self._offset = scene.stretch.offset
+            if self._cast:
+                self._cast.add(scene)
             for track in scene.tracks:
                 sync = scene.stretch.sync.get(track.id)
+                person = self._cast.person_of(track.id) if self._cast else track.id
                 for time, box, speaking in zip(track.times, track.boxes.tolist(), track.speaking.tolist(), strict=True):
-                    frames[time].faces.append(LiveFace(track.id, tuple(box), speaking, sync))
+                    frames[time].faces.append(LiveFace(track.id, tuple(box), speaking, sync, person))
 
     def _release(self, until: float) -> list[LiveFrame]:
         frames = []

@@ -18,13 +18,25 @@ def detect(
     tracks: Annotated[Path | None, Option(metavar="AVA.csv", help="Use these boxes instead of finding faces.")] = None,
     device: Annotated[str | None, Option(help="Where the model runs.  [default: CUDA if there is one]")] = None,
     raw: Annotated[bool, Option("--raw", help="Give the model's own scores: no offset, rivals or smoothing.")] = False,
+    people: Annotated[bool, Option(help="Group tracks into people, and find speech off screen.")] = True,
+    diarization: Annotated[
+        Path | None, Option(metavar="FILE.rttm", help="Take the turns from this file, and find each speaker's face.")
+    ] = None,
+    names: Annotated[
+        list[str] | None,
+        Option("--name", metavar="NAME=WHO", help="Name a person by a photograph, a track's id or their letter."),
+    ] = None,
+    face_model: Annotated[
+        Path | None, Option(metavar="SFACE.onnx", help="Tell faces apart with OpenCV's SFace model.")
+    ] = None,
     force: Annotated[bool, Option("--force", help="Do finished videos again.")] = False,
 ) -> None:
     """Find the faces in videos, and when each one is speaking.
 
     A rerun skips what is finished for the same video and settings. Under torchrun the ranks share the videos.
     """
-    from mmfuse_asd.cli.detect_run import run
+    from mmfuse_asd.cli.detect_run import Options, run
 
-    if not run(videos, out, ",".join(formats or ["json"]), model, tracks, device, raw, force):
+    options = Options(out, model, tracks, device, raw, people, diarization, names or [], face_model, force)
+    if not run(videos, ",".join(formats or ["json"]), options):
         raise Exit(1)

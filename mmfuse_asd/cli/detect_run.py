@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import av
 
@@ -17,7 +17,10 @@ from mmfuse_asd.cli.messages import print_error, printable
 from mmfuse_asd.cli.outputs import Outputs, distinct_ids, find_videos, shared_stems
 from mmfuse_asd.cli.running import load_detector, place, progress_bar, ranks_together
 from mmfuse_asd.errors import InputError
+from mmfuse_asd.media.container import video_ids
 from mmfuse_asd.media.video import Video
+from mmfuse_asd.people import Matcher
+from mmfuse_asd.people.diarization import read_rttm
 from mmfuse_asd.results import FORMATS, Result
 
 if TYPE_CHECKING:
@@ -25,26 +28,49 @@ if TYPE_CHECKING:
     from mmfuse_asd.detector import SpeakerDetector
 
 
-def run(
-    paths: Sequence[Path],
-    out: Path,
-    formats: str,
-    model: str,
-    tracks: Path | None,
-    device: str | None,
-    raw: bool,
-    force: bool,
-) -> bool:
+@dataclass
+class Options:
+    """As on the command line."""
+
+    out: Path
+    model: str
+    tracks: Path | None
+    device: str | None
+    raw: bool
+    people: bool
+    diarization: Path | None
+    names: list[str]
+    face_model: Path | None
+    force: bool
+
+    def named(self) -> dict[str, list[str]]:
+        """Return the photographs and ids of each name."""
+        named: dict[str, list[str]] = {}
+        for entry in self.names:
+            name, _, who = (part.strip() for part in entry.partition("="))
+            if not name or not who:
+                raise InputError(f"--name is {entry!r}; give a name and whose it is, as in Alice=alice.jpg or Bob=3")
+            named.setdefault(name, []).append(str(Path(who).expanduser()) if who.startswith("~/") else who)
+        return named
+
+    def files(self) -> list[Path]:
+        """Return the files, besides videos and boxes, that the result depends on."""
+        photographs = [Path(who) for each in self.named().values() for who in each if Path(who).is_file()]
+        return [path for path in (self.diarization, self.face_model, *photographs) if path]
+
+
+def run(paths: Sequence[Path], formats: str, options: Options) -> bool:
     """Do this rank's share of the videos, and return whether all of them succeeded."""
     kinds = list(dict.fromkeys(kind.strip().lower().removeprefix(".") for kind in formats.split(",") if kind.strip()))
     if not kinds or not set(kinds) <= set(FORMATS):
         raise InputError(f"--format is {formats!r}; give any of {','.join(FORMATS)}")
+    out, tracks = options.out, options.tracks
     nearest = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"--out is {out}, but {nearest} is not a folder that can be written to")
     videos = find_videos(paths)
-    inputs = {path.resolve() for path in [*videos, *([tracks, *tracks.glob("*")] if tracks else [])]}
-    job = _Job(out, kinds, model, tracks, device, raw, force, inputs, shared_stems(videos), distinct_ids(videos))
+    inputs = {path.resolve() for path in [*videos, *options.files(), *([tracks, *tracks.glob("*")] if tracks else [])]}
+    job = _Job(options, kinds, inputs, shared_stems(videos), distinct_ids(videos))
     rank, ranks = place()
     if ranks > 1:
         # Dealt by size, so that the ranks finish at about the same time.
@@ -59,30 +85,29 @@ def run(
 class _Job:
     """What the videos of one run share."""
 
-    out: Path
+    options: Options
     kinds: list[str]
-    model: str
-    tracks: Path | None
-    device: str | None
-    raw: bool
-    force: bool
     inputs: set[Path]
     shared_stems: set[Path]
     ids: dict[Path, str]
 
     @cached_property
     def _tools(self) -> "tuple[SpeakerDetector, GivenTracks | None, str]":
-        """The detector, the given tracks, and what identifies the model."""
+        """The detector, the given tracks, and what identifies the model and the other files."""
         given = None
-        if self.tracks:
+        if self.options.tracks:
             from mmfuse_asd.data.given import GivenTracks  # pandas is slow to import
 
-            given = GivenTracks(self.tracks, self.ids)
-        detector = load_detector(self.model, self.device)
+            given = GivenTracks(self.options.tracks, self.ids)
+        detector = load_detector(self.options.model, self.options.device)
+        if self.options.face_model:
+            detector.face_model = Matcher.sface(self.options.face_model)
         from safetensors.torch import save
 
         digest = hashlib.sha256(json.dumps(detector.model.config.to_dict(), sort_keys=True).encode())
         digest.update(save({name: tensor.contiguous() for name, tensor in detector.model.trained_state().items()}))
+        for path in self.options.files():
+            digest.update(path.read_bytes())
         return detector, given, digest.hexdigest()
 
     def attempt(self, video: Path, label: str) -> bool:
@@ -99,7 +124,8 @@ class _Job:
             self._process(video, label, *tools)
         except (InputError, OSError, av.FFmpegError) as error:
             if getattr(error, "errno", None) in (errno.ENOSPC, errno.EDQUOT):
-                raise InputError(f"{video}: no space is left in {self.out}; finished outputs are kept") from error
+                out = self.options.out
+                raise InputError(f"{video}: no space is left in {out}; finished outputs are kept") from error
             print_error(error if isinstance(error, InputError) else f"{video}: {error}")
             return False
         return True
@@ -109,17 +135,27 @@ class _Job:
     ) -> None:
         given_id, boxes = given.of(video) if given else (None, None)
         rows = {name: [values.tolist() for values in track] for name, track in (boxes or {}).items()}
-        settings = json.dumps([version("mmfuse"), identity, video.name, given_id, rows, self.raw], sort_keys=True)
-        outputs = Outputs(video, self.out, settings, shared_stem=video in self.shared_stems, inputs=self.inputs)
-        missing = [kind for kind in self.kinds if not outputs.is_finished(kind) or self.force]
+        options, turns = self.options, None
+        if options.diarization:
+            recordings = [name for name in video_ids(video)[::-1] if len(name) >= len(self.ids[video])]
+            turns = read_rttm(options.diarization, recordings, alone=len(self.ids) == 1)
+        keywords: dict[str, Any] = {
+            "raw": options.raw,
+            "people": options.people,
+            "diarization": turns,
+            "names": options.named(),
+        }
+        settings = json.dumps([version("mmfuse"), identity, video.name, given_id, rows, keywords], sort_keys=True)
+        outputs = Outputs(video, self.options.out, settings, shared_stem=video in self.shared_stems, inputs=self.inputs)
+        missing = [kind for kind in self.kinds if not outputs.is_finished(kind) or self.options.force]
         if not missing:
             _say(f"{video}: already done, see {', '.join(str(outputs.path(kind)) for kind in self.kinds)}")
             return
-        if not self.force and outputs.is_finished("json"):
+        if not self.options.force and outputs.is_finished("json"):
             result = Result.load(outputs.path("json"), video=video)
         else:
             with progress_bar(label) as progress:
-                result = detector(video, tracks=boxes, raw=self.raw, progress=progress)
+                result = detector(video, tracks=boxes, progress=progress, **keywords)
             result.video_id = given_id or self.ids[video]
         for kind in missing:
             with progress_bar(f"{label}: writing {kind}") as progress:

@@ -21,6 +21,7 @@ def live(
     delay: Annotated[float, Option(metavar="SECONDS", min=0, help="How long an answer may wait for context.")] = 0.4,
     model: Annotated[str, Option(metavar="M", help="small, a saved model's folder, or its Hub id.")] = "small",
     device: Annotated[str | None, Option(help="Where the model runs.  [default: CUDA if there is one]")] = None,
+    people: Annotated[bool, Option(help="Tell which faces are one person across cuts.")] = True,
 ) -> None:
     """Print each frame's faces, and whether they speak, as one line of JSON while the video comes in.
 
@@ -30,7 +31,7 @@ def live(
     from mmfuse_asd.media.arrival import Chunk, arrivals
 
     name = "stdin" if source == "-" else source
-    with _open(source, name) as container, load_detector(model, device).live(delay) as session:
+    with _open(source, name) as container, load_detector(model, device).live(delay, people=people) as session:
         for item in arrivals(container, name):
             if isinstance(item, Chunk):
                 session.push_audio(item.samples, item.time, rate=item.rate)

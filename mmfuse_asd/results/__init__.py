@@ -1,7 +1,8 @@
 """Who spoke when, and the files that say so."""
 
+from mmfuse_asd.results.person import Person
 from mmfuse_asd.results.result import Progress, Result
 from mmfuse_asd.results.track import Track
 from mmfuse_asd.results.writers import FORMATS
 
-__all__ = ["FORMATS", "Progress", "Result", "Track"]
+__all__ = ["FORMATS", "Person", "Progress", "Result", "Track"]

@@ -2,24 +2,27 @@
 
 import json
 import os
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from importlib import import_module
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 import numpy as np
 
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.files import atomic
+from mmfuse_asd.results.person import Person
+from mmfuse_asd.results.spans import Span, joined, length, without
 from mmfuse_asd.results.track import Track
 from mmfuse_asd.results.writers import FORMATS
 
 FORMAT = 2
-# The summary lists only so many turns and tracks.
-SUMMARY_TURNS, SUMMARY_TRACKS = 5, 10
+# The summary lists only so many items in a line, and so many people and notes.
+SUMMARY_ITEMS, SUMMARY_LINES = 5, 10
 
 Progress = Callable[[float, float | None], object]
+Speaker = TypeVar("Speaker", Track, Person)
 
 
 @dataclass(repr=False)
@@ -36,6 +39,8 @@ class Result:
         video_id: What the CSV and the RTTM call the video. By default its stem.
         offset: The seconds by which the sound trails the picture, or None without evidence. It has been corrected for.
         shots: The start and end of each shot. With given boxes, cuts are not looked for and there are none.
+        people: Everyone who is seen or heard. A track that is given no person is one of its own, with the same id.
+        unattributed: Speech that is nobody's.
     """
 
     video: str
@@ -46,37 +51,67 @@ class Result:
     source: Path | None = field(default=None, compare=False)
     video_id: str = ""
     offset: float | None = None
-    shots: list[tuple[float, float]] = field(default_factory=list)
+    shots: list[Span] = field(default_factory=list)
+    people: list[Person] = field(default_factory=list)
+    unattributed: list[Span] = field(default_factory=list)
 
     def __post_init__(self) -> None:
         self.video_id = self.video_id or Path(self.video).stem
+        owners = {track: person.id for person in self.people for track in person.tracks}
         for track in self.tracks:
-            track.video_end = self.duration
+            track.video_end, track.person = self.duration, owners.get(track.id, track.id)
+        self.people = self.people + [Person(t.id, [t.id], t.turns) for t in self.tracks if t.id not in owners]
 
     def __repr__(self) -> str:
         return f"Result({self.video!r}, duration={self.duration}, {len(self.tracks)} tracks, notes={self.notes})"
 
     def longest_speakers(self, count: int) -> list[Track]:
         """Return the tracks that speak longest, in order of appearance."""
-        ranked = sorted(range(len(self.tracks)), key=lambda index: -self.tracks[index].speaking_time)
-        return [self.tracks[index] for index in sorted(ranked[:count])]
+        return _longest(self.tracks, count)
+
+    def main_people(self, count: int) -> list[Person]:
+        """Return the people who speak longest, in order of appearance."""
+        return _longest(self.people, count)
+
+    def rename(self, names: Mapping[str, str]) -> None:
+        """Give people names, as in ``{"A": "Alice"}``. Those who end up with one name become one person."""
+        ids = {person.id for person in self.people}
+        for old, name in names.items():
+            if old not in ids:
+                raise InputError(f"{self.video} has no person or track {old!r} to call {name}")
+            if not name.strip() or not name.isprintable():
+                raise InputError(f"the name {name!r} must be one line of text")
+        sharing: dict[str, list[Person]] = {}
+        for person in self.people:
+            sharing.setdefault(names.get(person.id, person.id), []).append(person)
+        self.people = [self._as_one(name, people) for name, people in sharing.items()]
+        for track in self.tracks:
+            track.person = names.get(track.person, track.person)
+
+    def _as_one(self, name: str, people: list[Person]) -> Person:
+        if len(people) == 1:
+            return replace(people[0], id=name)
+        ids = [person.id for person in people]
+        tracks = [track for track in self.tracks if track.person in ids]
+        seen = [span for track in tracks for span in track.seen]
+        if length(seen) > length(joined(seen)) + 0.1:
+            raise InputError(f"{self.video}: {' and '.join(ids)} cannot be one person, {name}: they share a picture")
+        turns = joined(turn for person in people for turn in person.turns)
+        off_screen = without(joined(span for person in people for span in person.off_screen), seen)
+        return Person(name, [track.id for track in tracks], turns, off_screen)
 
     def summary(self) -> str:
         """Return a few lines on who spoke when."""
         faces = f"{len(self.tracks)} face track{'s' * (len(self.tracks) != 1)}" if self.tracks else "no faces"
-        lines = [f"{self.video}: {self.duration:.1f} s, {faces}"]
-        longest = self.longest_speakers(SUMMARY_TRACKS)
-        for track in longest:
-            turns = [f"{start:.2f}-{end:.2f}" for start, end in track.turns]
-            more = len(turns) - SUMMARY_TURNS
-            listed = ", ".join(turns[:SUMMARY_TURNS]) + (f" and {more} more" if more > 0 else "")
-            speech = f"speaks for {track.speaking_time:.1f} s: {listed}" if turns else "does not speak"
-            lines.append(f"  track {track.id} (seen {track.times[0]:.1f}-{track.ends[-1]:.1f} s) {speech}")
-        if len(self.tracks) > len(longest):
-            lines.append(f"  and {len(self.tracks) - len(longest)} more that speak no longer")
-        lines += [f"  note: {note}" for note in self.notes[:SUMMARY_TRACKS]]
-        if len(self.notes) > SUMMARY_TRACKS:
-            lines.append(f"  and {len(self.notes) - SUMMARY_TRACKS} more notes")
+        people = self.main_people(SUMMARY_LINES)
+        lines = [f"{self.video}: {self.duration:.1f} s, {faces}", *(f"  {_about(person)}" for person in people)]
+        if len(self.people) > len(people):
+            lines.append(f"  and {len(self.people) - len(people)} more who speak no longer")
+        if self.unattributed:
+            lines.append(f"  unattributed speech for {length(self.unattributed):.1f} s: {_times(self.unattributed)}")
+        lines += [f"  note: {note}" for note in self.notes[:SUMMARY_LINES]]
+        if len(self.notes) > SUMMARY_LINES:
+            lines.append(f"  and {len(self.notes) - SUMMARY_LINES} more notes")
         return "\n".join(lines)
 
     def to_dict(self) -> dict[str, Any]:
@@ -86,8 +121,9 @@ class Result:
     def header(self) -> dict[str, Any]:
         """Return the same without the tracks."""
         names = ("video", "video_id", "duration", "notes", "given_tracks", "offset")
-        shots = [list(shot) for shot in self.shots]
-        return {"format": FORMAT, **{name: getattr(self, name) for name in names}, "shots": shots}
+        spans = {name: [list(span) for span in getattr(self, name)] for name in ("shots", "unattributed")}
+        people = [person.to_dict() for person in self.people]
+        return {"format": FORMAT, **{name: getattr(self, name) for name in names}, **spans, "people": people}
 
     def save(self, path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
         """Write a ``.json``, ``.csv``, ``.rttm``, ``.mp4`` or ``.png`` file, whole or not at all.
@@ -111,16 +147,19 @@ class Result:
             # Format 2 only adds fields, which are empty in a file that lacks them.
             if 1 <= (number := int(record["format"])) <= FORMAT:
                 name = str(record["video"])
+                tracks = [_track(track) for track in record["tracks"]]
                 return cls(
                     video=name,
                     duration=_number(record["duration"], "the duration"),
                     notes=[str(note) for note in record["notes"]],
-                    tracks=[_track(track) for track in record["tracks"]],
+                    tracks=tracks,
                     given_tracks=bool(record.get("given_tracks")),
                     source=(Path(video) if video else Path(path).parent / Path(name).name).absolute(),
                     video_id=str(record.get("video_id", "")),
                     offset=_optional(record, "offset"),
-                    shots=[(_number(a, "a shot"), _number(b, "a shot")) for a, b in record.get("shots", [])],
+                    shots=_spans(record, "shots"),
+                    people=_people(record.get("people", []), tracks),
+                    unattributed=_spans(record, "unattributed"),
                 )
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
@@ -134,13 +173,56 @@ class Result:
         return self.source
 
 
+def _longest(speakers: Sequence[Speaker], count: int) -> list[Speaker]:
+    ranked = sorted(range(len(speakers)), key=lambda index: -speakers[index].speaking_time)
+    return [speakers[index] for index in sorted(ranked[:count])]
+
+
+def _about(person: Person) -> str:
+    seen = f"track{'s' * (len(person.tracks) > 1)} {_some(person.tracks)}" if person.tracks else "never seen"
+    who = seen if person.tracks == [person.id] else f"{person.id} ({seen})"
+    if not person.turns:
+        return f"{who} does not speak"
+    unseen = f", {length(person.off_screen):.1f} s of it off screen" if person.tracks and person.off_screen else ""
+    return f"{who} speaks for {person.speaking_time:.1f} s{unseen}: {_times(person.turns)}"
+
+
+def _times(spans: list[Span]) -> str:
+    return _some([f"{start:.2f}-{end:.2f}" for start, end in spans])
+
+
+def _some(items: list[str]) -> str:
+    more = len(items) - SUMMARY_ITEMS
+    return ", ".join(items[:SUMMARY_ITEMS]) + (f" and {more} more" if more > 0 else "")
+
+
+def _people(records: list[dict[str, Any]], tracks: list[Track]) -> list[Person]:
+    people = [
+        Person(
+            str(record["id"]), list(map(str, record["tracks"])), _spans(record, "turns"), _spans(record, "off_screen")
+        )
+        for record in records
+    ]
+    names = {track.id for track in tracks}
+    if strange := [person.id for person in people if not names.issuperset(person.tracks)]:
+        raise ValueError(f"person {strange[0]} has a track that is not in the file")
+    return people
+
+
+def _spans(record: dict[str, Any], name: str) -> list[Span]:
+    return [(_number(start, name), _number(end, name)) for start, end in record.get(name, [])]
+
+
 def _track(record: dict[str, Any]) -> Track:
     times, boxes, speaking = (np.array(record[name], float) for name in ("times", "boxes", "speaking"))
     if times.ndim != 1 or not len(times) or speaking.shape != times.shape or boxes.shape != (len(times), 4):
         raise ValueError(f"track {record['id']} needs one box and one probability for each time")
     if not all(np.isfinite(values).all() for values in (times, boxes, speaking)) or (np.diff(times) <= 0).any():
         raise ValueError(f"track {record['id']} needs finite numbers and rising times")
-    return Track(str(record["id"]), times, boxes, speaking, sync=_optional(record, "sync"))
+    mouth_seen = None if record.get("mouth_seen") is None else np.array(record["mouth_seen"], bool)
+    if mouth_seen is not None and mouth_seen.shape != times.shape:
+        raise ValueError(f"track {record['id']} needs one mouth_seen for each time")
+    return Track(str(record["id"]), times, boxes, speaking, sync=_optional(record, "sync"), mouth_seen=mouth_seen)
 
 
 def _optional(record: dict[str, Any], name: str) -> float | None:

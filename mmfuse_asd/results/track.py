@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from mmfuse_asd.clips import frame_length
+from mmfuse_asd.results.spans import Span, joined, length
 
 THRESHOLD = 0.5
 # Frames further apart than this have a hole between them, in which the face is neither shown nor speaking.
@@ -26,6 +27,8 @@ class Track:
         speaking: ``[N]`` probabilities.
         video_end: No turn lasts beyond this. A result sets it to its duration.
         sync: How well the lips fit the voice, from 0 to 1, or None if the two were never compared.
+        mouth_seen: ``[N]``: whether the mouth is in view, or None if that is not known.
+        person: The id of its person. A result sets it.
     """
 
     id: str
@@ -34,6 +37,8 @@ class Track:
     speaking: np.ndarray
     video_end: float = math.inf
     sync: float | None = None
+    mouth_seen: np.ndarray | None = None
+    person: str = ""
 
     @staticmethod
     def join(parts: Sequence["Track"]) -> "Track":
@@ -55,30 +60,30 @@ class Track:
         # A given row may lie just past the video, and keeps its length.
         return np.where(self.times < self.video_end, ends.clip(max=self.video_end), ends).round(6)
 
+    def spans(self, rows: np.ndarray) -> list[Span]:
+        """Return the start and end of each run of the frames that a mask ``[N]`` marks."""
+        return joined(zip(self.times[rows].tolist(), self.ends[rows].tolist(), strict=True))
+
     @property
-    def turns(self) -> list[tuple[float, float]]:
+    def seen(self) -> list[Span]:
+        """When the face is in view."""
+        return self.spans(np.ones(len(self.times), bool))
+
+    @property
+    def turns(self) -> list[Span]:
         """The start and end of each run of frames with a probability of at least 0.5."""
-        speaking = self.speaking >= THRESHOLD
-        return join_turns(list(zip(self.times[speaking].tolist(), self.ends[speaking].tolist(), strict=True)), 1e-5)
+        return self.spans(self.speaking >= THRESHOLD)
 
     @property
     def speaking_time(self) -> float:
         """The length of all turns in seconds."""
-        return sum(end - start for start, end in self.turns)
+        return length(self.turns)
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Track) and self.to_dict() == other.to_dict()
 
     def to_dict(self) -> dict[str, Any]:
         arrays = {name: getattr(self, name).tolist() for name in _ROWS}
-        return {"id": self.id, "sync": self.sync, **arrays, "turns": [list(turn) for turn in self.turns]}
-
-
-def join_turns(spans: list[tuple[float, float]], pause: float) -> list[tuple[float, float]]:
-    """Join turns, in time order, that lie less than ``pause`` apart."""
-    joined: list[tuple[float, float]] = []
-    for start, end in spans:
-        if joined and start - joined[-1][1] < pause:
-            start = joined.pop()[0]
-        joined.append((start, end))
-    return joined
+        arrays["mouth_seen"] = None if self.mouth_seen is None else self.mouth_seen.tolist()
+        turns = [list(turn) for turn in self.turns]
+        return {"id": self.id, "person": self.person, "sync": self.sync, **arrays, "turns": turns}

@@ -51,7 +51,10 @@ class GridScorer(Stage[Stretch, Scene]):
                 break
             self._score_cell(min(cells), faces)
         self._sound.forget(complete - self._rule.window)
-        self._until = max(self._until, min([complete, *(face.scored_until() for face in faces)]))
+        for face in faces:
+            face.windows.wait(complete)
+        # A face in a hole has no rows that wait, and must not hold the others back.
+        self._until = max(self._until, min([complete, *(face.scored_until() for face in faces if len(face.times))]))
         tracks = [track for face in faces if (track := face.take(self._until))]
         self._faces = {face.name: face for face in faces if len(face.times) or not face.windows.done}
         return Scene(self._until, tracks, stretch, {})

@@ -57,6 +57,11 @@ class Windows:
         self._times = np.append(self._times, piece.times)
         self._scores = np.append(self._scores, np.zeros(len(piece)))
 
+    def wait(self, until: float) -> None:
+        """Note that all frames up to a time have come. A track that is still open a window later has a hole."""
+        if not self.ended and until > self._last + self._rule.window:
+            self._last = until
+
     @property
     def next_cell(self) -> int | None:
         """The first cell that is still to be cut and may hold a frame, or None if no frame waits."""

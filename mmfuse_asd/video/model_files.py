@@ -33,11 +33,13 @@ class Wheel(NamedTuple):
 FOLDER_SETTING = "MMFUSE_FACE_MODELS"
 DETECTOR = "mediapipe/modules/face_detection/face_detection_full_range_sparse.tflite"
 MESH = "mediapipe/modules/face_landmark/face_landmark.tflite"
+SILHOUETTE = "mediapipe/modules/selfie_segmentation/selfie_segmentation.tflite"
 MEDIAPIPE = Wheel(
     "mediapipe==0.10.21",
     {
         DETECTOR: "2c3728e6da56f21e21a320433396fb06d40d9088f2247c05e5635a688d45dfe1",
         MESH: "1055cb9d4a9ca8b8c688902a3a5194311138ba256bcc94e336d8373a5f30c814",
+        SILHOUETTE: "9ee168ec7c8f2a16c56fe8e1cfbc514974cbbb7e434051b455635f1bd1462f5c",
     },
     FOLDER_SETTING,
 )
@@ -72,7 +74,7 @@ def _fetch(wheel: Wheel, folder: Path) -> None:
             cause = done.stderr.strip().rpartition("\n")[2]
             raise InputError(
                 f"pip could not download {wheel.requirement} for its models ({cause}). Offline, set {wheel.setting} to"
-                f" a folder with {' and '.join(Path(member).name for member in wheel.members)}{wheel.otherwise}"
+                f" a folder with {', '.join(Path(member).name for member in wheel.members)}{wheel.otherwise}"
             )
         with zipfile.ZipFile(next(Path(scratch).glob("*.whl"))) as archive:
             for member, digest in wheel.members.items():

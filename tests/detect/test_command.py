@@ -243,3 +243,16 @@ def test_raw_scores_are_another_setting(detect):
     judged = Result.load("talk.json").tracks[0].speaking
     assert "wrote talk.json" in detect("talk.mp4", "--raw")[1]
     assert abs(Result.load("talk.json").tracks[0].speaking - judged).max() > 1e-3
+
+
+def test_names_and_a_diarization_reach_the_outputs_and_count_as_settings(detect):
+    def speakers(*options):
+        status, _, errors = detect("talk.mp4", "--format", "json", *options)
+        return errors if status else [person.id for person in Result.load("talk.json").people]
+
+    assert [speakers(), speakers("--no-people"), speakers("--name", "Ann Lee = 0")] == [["A"], ["0"], ["Ann Lee"]]
+    for name in ("ann", "bob"):
+        Path("turns.rttm").write_text(f"SPEAKER audio 1 0 0.3 <NA> <NA> {name} <NA> <NA>")
+        assert speakers("--diarization", "turns.rttm")[0] == name
+    assert "Alice=alice.jpg" in speakers("--name", "Ann")
+    assert "no person or track '7'" in speakers("--name", "Ann=7")

@@ -162,7 +162,7 @@ def test_memory_holds_neither_crops_nor_audio(tmp_path, face_throughout):
 
     peak(1)
     # The further minute has 3.8 MB of audio and 2.3 MB of crops.
-    assert peak(23) - peak(8) < 1e6
+    assert peak(27) - peak(12) < 1e6
 
 
 def test_shots_are_reported_unless_boxes_are_given(tmp_path):

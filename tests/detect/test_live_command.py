@@ -35,7 +35,9 @@ def lines(video):
 def test_a_file_gives_one_line_for_each_frame(video, lines):
     (track,) = SpeakerDetector.from_pretrained()(video).tracks
     assert [line["time"] for line in lines] == track.times.tolist()
-    assert {(face["id"], *face) for line in lines for face in line["faces"]} == {("0", "id", "box", "speaking", "sync")}
+    assert {(face["id"], *face) for line in lines for face in line["faces"]} == {
+        ("0", "id", "box", "speaking", "sync", "person")
+    }
     np.testing.assert_allclose([line["faces"][0]["box"] for line in lines], track.boxes, atol=1e-4)
 
 

@@ -38,7 +38,11 @@ def result(tmp_path):
 def test_format_1_opens(tmp_path):
     (tmp_path / "talk.json").write_text(FORMAT_1)
     expected = json.loads(FORMAT_1) | {"given_tracks": False, "video_id": "talk"}
-    expected["tracks"][0]["sync"] = None
+    expected["tracks"][0] |= {"sync": None, "mouth_seen": None, "person": "0"}
+    expected |= {
+        "people": [{"id": "0", "tracks": ["0"], "turns": [[0.04, 0.08]], "off_screen": []}],
+        "unattributed": [],
+    }
     assert Result.load(tmp_path / "talk.json").to_dict() == expected | {"format": 2, "offset": None, "shots": []}
 
 
@@ -48,6 +52,8 @@ def test_format_1_opens(tmp_path):
         ('"format": 1', '"format": 3', "upgrade"),
         ('"format": 1', '"format": 2, "offset": NaN', "offset must be finite"),
         ('"format": 1', '"format": 2, "shots": [1]', "not a result"),
+        ('"format": 1', '"format": 2, "people": [{"id": "A", "tracks": ["7"]}]', "not in the file"),
+        ('"speaking"', '"mouth_seen": [true], "speaking"', "one mouth_seen"),
         ("[0.02, ", "[", "one probability"),
         ('"tracks"', '"x"', "no 'tracks'"),
         ("}]}", "", "not a result"),
@@ -183,7 +189,7 @@ def test_png_shows_each_face_and_its_speech(tmp_path, result):
     green = [(row[30] == (0x5C, 0xC8, 0x78)).all(1).mean() for row in rows]
     assert green == pytest.approx([0.46, 0], abs=0.02)
     face = cv2.resize(scene((80, 120, 90))[60:180, 20:140], (33, 33), interpolation=cv2.INTER_AREA)
-    assert all(cv2.matchTemplate(row[:, :100], face, cv2.TM_CCOEFF_NORMED).max() > 0.8 for row in rows)
+    assert all(cv2.matchTemplate(row[:, :120], face, cv2.TM_CCOEFF_NORMED).max() > 0.8 for row in rows)
 
 
 @pytest.mark.filterwarnings("error")
@@ -203,8 +209,8 @@ def test_saving_never_replaces_the_video(tmp_path):
 def test_summary_says_who_spoke_when(result):
     assert result.summary().splitlines() == [
         "talk.mkv: 2.0 s, 2 face tracks",
-        "  track 0 (seen 0.0-2.0 s) speaks for 1.0 s: 0.00-1.00",
-        "  track 1 (seen 0.0-1.2 s) does not speak",
+        "  track 0 speaks for 1.0 s: 0.00-1.00",
+        "  track 1 does not speak",
         "  note: no audio from 0.0 to 0.4 s",
     ]
 

@@ -16,7 +16,7 @@ from mmfuse_asd.video.model_files import DETECTOR, FOLDER_SETTING, MESH, model_b
 @pytest.fixture
 def index(tmp_path, monkeypatch):
     """An empty cache, and a function that puts a stand-in for Google's wheel where pip alone will look."""
-    genuine = {member: model_bytes(member) for member in (DETECTOR, MESH)}
+    genuine = {member: model_bytes(member) for member in model_files.MEDIAPIPE.members}
     monkeypatch.delenv(FOLDER_SETTING, raising=False)
     monkeypatch.setattr(model_files, "user_cache_path", lambda name: tmp_path / "cache")
     monkeypatch.setenv("PIP_NO_INDEX", "1")

@@ -1,7 +1,7 @@
-"""The video again, with a green box on each speaking face and a red one on the others."""
+"""The video again, with each person's name and talk time on a box that is green while they speak and red otherwise."""
 
-from collections import deque
-from collections.abc import Generator, Iterator, Sequence
+from collections import defaultdict, deque
+from collections.abc import Generator, Iterator
 from contextlib import closing
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from mmfuse_asd.media.picture import split_planes
 from mmfuse_asd.media.video import Video
 from mmfuse_asd.pipeline import run_ahead
 from mmfuse_asd.results.result import Progress, Result
-from mmfuse_asd.results.track import THRESHOLD, Track
 
 GREEN, RED = (128, 66, 49), (90, 98, 221)  # as Y, U, V
 MAX_SIDE = 1920
@@ -23,7 +22,7 @@ ROUNDING = 0.006
 
 def write(result: Result, path: Path, progress: Progress) -> None:
     video = Video(result.video_file())
-    with closing(run_ahead(_drawn(video, result.tracks), 4)) as images:
+    with closing(run_ahead(_drawn(video, result), 4)) as images:
 
         def reported() -> Iterator[tuple[float, np.ndarray]]:
             for time, image in images:
@@ -33,10 +32,10 @@ def write(result: Result, path: Path, progress: Progress) -> None:
         write_mp4(path, reported(), video.rate, sound_from=video.path)
 
 
-def _drawn(video: Video, tracks: Sequence[Track]) -> Generator[tuple[float, np.ndarray], None, None]:
+def _drawn(video: Video, result: Result) -> Generator[tuple[float, np.ndarray], None, None]:
     """Yield each frame's time and its packed I420 image, with the boxes drawn in."""
-    waiting = deque(sorted(((track, track.ends) for track in tracks), key=lambda item: item[0].times[0]))
-    shown = []
+    waiting = deque(sorted(((track, track.ends) for track in result.tracks), key=lambda item: item[0].times[0]))
+    shown, talk = [], _Talk(result)
     with closing(video.pictures()) as pictures:
         for picture in pictures:
             shrink = min(1, MAX_SIDE / max(picture.size))
@@ -45,11 +44,39 @@ def _drawn(video: Video, tracks: Sequence[Track]) -> Generator[tuple[float, np.n
             while waiting and waiting[0][0].times[0] <= time:
                 shown.append(waiting.popleft())
             shown = [(track, ends) for track, ends in shown if time < ends[-1]]
+            speaking, faces = talk.advance(time), set()
             for track, ends in shown:
                 row = np.searchsorted(track.times, time, "right") - 1
                 if time < ends[row]:
-                    _draw(image, track.boxes[row], track.id, GREEN if track.speaking[row] >= THRESHOLD else RED)
+                    faces.add(track.person)
+                    _draw(image, track.boxes[row], talk.label(track.person), GREEN if track.person in speaking else RED)
+            if unseen := [talk.label(name) for name in speaking if name not in faces]:
+                _draw(image, np.array([0, 1, 0, 1]), f"off screen: {', '.join(unseen)}", GREEN)
             yield picture.time, image
+
+
+class _Talk:
+    """Follows the turns through time."""
+
+    def __init__(self, result: Result) -> None:
+        self._coming = deque(sorted((*turn, person.id) for person in result.people for turn in person.turns))
+        self._current: list[tuple[float, float, str]] = []
+        self._finished: dict[str, float] = defaultdict(float)
+        self._time = 0.0
+
+    def advance(self, time: float) -> list[str]:
+        """Move on to a time, and return who speaks then."""
+        while self._coming and self._coming[0][0] <= time:
+            self._current.append(self._coming.popleft())
+        for start, end, name in self._current:
+            self._finished[name] += (end - start) * (end <= time)
+        self._current, self._time = [turn for turn in self._current if turn[1] > time], time
+        return [name for _, _, name in self._current]
+
+    def label(self, name: str) -> str:
+        """Return a name with the talk time so far."""
+        seconds = self._finished[name] + sum(self._time - start for start, _, who in self._current if who == name)
+        return f"{name} {int(seconds // 60)}:{int(seconds % 60):02}"
 
 
 def _draw(image: np.ndarray, box: np.ndarray, label: str, colour: tuple[int, int, int]) -> None:

@@ -1,0 +1,148 @@
+"""Compose edited programmes, whose people and turns are known, from single talking faces.
+
+usage: python -m recipes.people.compose DATA OUT [COUNT]
+
+DATA has grid/, hdtf/, voxceleb/ and noise/, as for the `small` model. Each programme has wide shots, close-ups from two
+cameras and reaction shots, and some have a narrator or an interlude of music. OUT gets N.mp4, and the truth as N.json.
+"""
+
+import csv
+import json
+import sys
+from collections import defaultdict
+from pathlib import Path
+
+import cv2
+import numpy as np
+from scipy.signal import fftconvolve
+
+from mmfuse_asd.people.networks import TICK, speech_probabilities
+from mmfuse_asd.video import read_audio
+from recipes.small.footage import RATE, SAMPLES_PER_FRAME, read_frames, write_video
+
+WIDTH, HEIGHT, LONGEST = 480, 224, 30 * RATE
+with (Path(__file__).parents[1] / "small" / "lags.csv").open() as file:
+    LAGS = {row["clip"]: float(row["audio_lag_frames"]) for row in csv.DictReader(file)}
+
+
+def occasions(data):
+    """Return, for each corpus and person, lists of the clips that show them on one occasion."""
+    found = defaultdict(lambda: defaultdict(lambda: defaultdict(list)))
+    for path in sorted(path for corpus in ("grid", "hdtf", "voxceleb") for path in data.glob(f"{corpus}/*/*.mp4")):
+        corpus, person = path.parts[-3:-1]
+        if person not in ("id00026", "id00528"):  # Some of their clips show someone else.
+            found[corpus][person][path.stem[:11] if corpus == "voxceleb" else ""].append(path)
+    return {corpus: [list(days.values()) for days in people.values()] for corpus, people in found.items()}
+
+
+def footage(paths, data, rng):
+    """Return up to 14 s of one person's speech as square pictures and sound, and the frames at which a clip ends."""
+    frames, sounds, ends = [], [], []
+    for path in rng.permutation(paths):
+        lag = round(LAGS.get(path.relative_to(data).with_suffix("").as_posix(), 0) * SAMPLES_PER_FRAME)
+        audio, pictures = np.roll(read_audio(path), -lag), read_frames(path)
+        spoken = np.flatnonzero(speech_probabilities(audio) > 0.5) * TICK // SAMPLES_PER_FRAME
+        first, last = spoken[0], min(spoken[-1], len(pictures), spoken[0] + 14 * RATE - len(frames))
+        left = (pictures[0].shape[1] - pictures[0].shape[0]) // 2
+        squares = [
+            cv2.resize(p[:, left : left + len(p)], (HEIGHT, HEIGHT), interpolation=cv2.INTER_AREA) for p in pictures
+        ]
+        # People of one programme share its light, so the colour and the level of each recording are taken out.
+        gain = (110 / squares[first].mean((0, 1))) ** 0.7
+        frames += [cv2.transform(square, np.diag(gain)) for square in squares[first:last]]
+        sound = audio[first * SAMPLES_PER_FRAME : last * SAMPLES_PER_FRAME]
+        sounds.append(0.05 * sound / sound.std())
+        ends.append(len(frames))
+        if len(frames) > 12 * RATE:
+            break
+    return frames, np.concatenate(sounds), ends
+
+
+def dialogue(cast, interlude, rng):
+    """Return who speaks in each frame or -1, and which frame of their footage that is."""
+    speaker, source, used, last = [], [], [0] * len(cast), -1
+    while len(speaker) < LONGEST:
+        left = [n for n, (frames, _, _) in enumerate(cast) if len(frames) - used[n] > 0.8 * RATE and n != last]
+        if not left:
+            break
+        last = rng.choice(left)
+        end = next(end for end in cast[last][2] if end > used[last])
+        length, pause = min(round(rng.uniform(1, 4) * RATE), end - used[last]), rng.integers(0, 15)
+        if interlude and len(speaker) > 8 * RATE:
+            pause, interlude = 3 * RATE, False
+        speaker += [last] * length + [-1] * pause
+        source += [*range(used[last], used[last] + length), *[0] * pause]
+        used[last] += length
+    return np.array(speaker), np.array(source)
+
+
+def film(cast, seen, speaker, source, rng):
+    """Return the pictures, and each shot's start with its people from left to right."""
+    tone = np.linspace(0, 1, 256)[:, None]
+    cameras = [
+        (
+            (255 * tone ** rng.uniform(0.8, 1.25) * rng.normal(1, 0.03, 3)).clip(0, 255).astype(np.uint8),
+            rng.uniform(0.8, 1.2),
+        )
+        for _ in range(3)
+    ]
+    # There is no footage of listeners. They move slowly, or chat unheard.
+    pace, position = rng.choice([0.04, 0.1, 0.1, 1], seen), np.zeros(seen)
+    pictures, shots = [], []
+    while (start := len(pictures)) < len(speaker):
+        stop = min(start + round(rng.uniform(1.2, 3.2) * RATE), len(speaker))
+        talk = np.bincount(speaker[start:stop] + 1, minlength=len(cast) + 1)[1 : seen + 1] + rng.random(seen)
+        shown = [list(range(seen)), [int(talk.argmax())], [int(talk.argmin())]][rng.choice(3, p=[0.25, 0.5, 0.25])]
+        camera = 0 if len(shown) > 1 else rng.integers(1, 3)
+        side, (tones, saturation) = min(HEIGHT, WIDTH // max(3, seen)) if len(shown) > 1 else HEIGHT, cameras[camera]
+        backdrop = np.full((HEIGHT, WIDTH, 3), 40 + 70 * (len(shots) % 2), np.uint8)
+        for frame in range(start, stop):
+            picture = backdrop.copy()
+            for place, person in enumerate(shown):
+                frames = cast[person][0]
+                position[person] = source[frame] if speaker[frame] == person else position[person] + pace[person]
+                tile = cv2.resize(
+                    frames[int(position[person]) % len(frames)], (side, side), interpolation=cv2.INTER_AREA
+                )
+                left = round((place + 0.5) * WIDTH / len(shown) - side / 2)
+                picture[-side:, left : left + side] = tile[:, ::-1] if camera == 2 else tile
+            picture = cv2.transform(picture, saturation * np.eye(3) + (1 - saturation) / 3)
+            pictures.append(cv2.LUT(picture, tones[None]))
+        shots.append((start / RATE, shown))
+    return pictures, shots
+
+
+def soundtrack(cast, speaker, source, bed, rng):
+    """Return the voices in one room, over music or noise."""
+    sound = np.zeros((len(speaker), SAMPLES_PER_FRAME), np.float32)
+    for person, (_, voice, _) in enumerate(cast):
+        sound[speaker == person] = voice.reshape(-1, SAMPLES_PER_FRAME)[source[speaker == person]]
+    echo = rng.normal(0, rng.uniform(0.005, 0.03), 4000) * np.exp(-np.arange(4000) / 700)
+    echo[0] = 1
+    bed = np.resize(bed, sound.size) * 0.05 / bed.std()
+    far_from_speech = np.convolve(speaker >= 0, np.ones(17), "same") == 0
+    level = np.where(far_from_speech, 1, 10 ** (-rng.uniform(12, 30) / 20)).repeat(SAMPLES_PER_FRAME)
+    return (fftconvolve(sound.ravel(), echo)[: sound.size] + level * bed).astype(np.float32)
+
+
+def main(data, out, count):
+    corpora, beds = occasions(data), sorted(data.glob("noise/*/*.ogg"))
+    corpora["grid"] = [days for days in corpora["grid"] if len(days[0]) > 1]
+    for number in range(count):
+        rng = np.random.default_rng(number)
+        people = corpora[("voxceleb", "hdtf", "voxceleb", "hdtf", "grid")[number % 5]]
+        seen, narrator = int(rng.integers(2, 5)), number % 4 == 3
+        weights = np.array([min(sum(map(len, days)), 5) for days in people])
+        chosen = [people[n] for n in rng.choice(len(people), seen + narrator, replace=False, p=weights / weights.sum())]
+        cast = [footage(days[rng.integers(len(days))], data, rng) for days in chosen]
+        speaker, source = dialogue(cast, number % 3 == 0, rng)
+        pictures, shots = film(cast, seen, speaker, source, rng)
+        sound = soundtrack(cast, speaker, source, read_audio(rng.choice(beds)), rng)
+        write_video(out / f"{number}.mp4", pictures, sound, crf=23, bit_rate=48_000)
+        (out / f"{number}.json").write_text(json.dumps({"rate": RATE, "speaker": speaker.tolist(), "shots": shots}))
+
+
+if __name__ == "__main__":
+    if len(sys.argv) not in (3, 4):
+        sys.exit(__doc__)
+    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else 40)
