@@ -139,6 +139,7 @@ class SpeakerDetector:
         result = Result(
             path.name, duration, notes, found, given, path.absolute(), video_id, findings.offset, shots, *who
         )
+        result.offsets = findings.changes if len(findings.changes) > 1 else []
         naming.apply(result, cast)
         return result
 
@@ -164,6 +165,8 @@ class _Findings:
         self._mouths: dict[str, list[np.ndarray]] = defaultdict(list)
         # For how many stretches each offset has held.
         self._offsets: Counter[float] = Counter()
+        #: From which time on each offset holds. A step that the eye would not see is no change.
+        self.changes: list[tuple[float, float]] = []
 
     def add(self, scene: Scene) -> None:
         stretch = scene.stretch
@@ -177,6 +180,8 @@ class _Findings:
         self._sync.update(stretch.sync)
         if stretch.offset is not None:
             self._offsets[stretch.offset] += 1
+            if not self.changes or abs(stretch.offset - self.changes[-1][1]) > 0.06:
+                self.changes.append((round(stretch.until, 3) if self.changes else 0.0, stretch.offset))
 
     @property
     def offset(self) -> float | None:

@@ -12,7 +12,8 @@ def detect(
         Path, Option(metavar="DIR", help="The folder for the outputs, which are named after the videos.")
     ] = Path(),
     formats: Annotated[
-        list[str] | None, Option("--format", metavar="LIST", help="Any of json,csv,rttm,mp4,png.  [default: json]")
+        list[str] | None,
+        Option("--format", metavar="LIST", help="Any of json,csv,rttm,mp4,png,srt,vtt,clips.  [default: json]"),
     ] = None,
     model: Annotated[str, Option(metavar="M", help="small, a saved model's folder, or its Hub id.")] = "small",
     tracks: Annotated[Path | None, Option(metavar="AVA.csv", help="Use these boxes instead of finding faces.")] = None,
@@ -29,6 +30,13 @@ def detect(
     face_model: Annotated[
         Path | None, Option(metavar="SFACE.onnx", help="Tell faces apart with OpenCV's SFace model.")
     ] = None,
+    subtitles: Annotated[
+        Path | None,
+        Option(metavar="FILE", help="The words for srt and vtt: a file, or a folder with one for each video."),
+    ] = None,
+    whisper: Annotated[
+        str | None, Option(metavar="M", help="Or transcribe them with this model, such as openai/whisper-small.")
+    ] = None,
     force: Annotated[bool, Option("--force", help="Do finished videos again.")] = False,
 ) -> None:
     """Find the faces in videos, and when each one is speaking.
@@ -37,6 +45,8 @@ def detect(
     """
     from mmfuse_asd.cli.detect_run import Options, run
 
-    options = Options(out, model, tracks, device, raw, people, diarization, names or [], face_model, force)
+    options = Options(
+        out, model, tracks, device, raw, people, diarization, names or [], face_model, subtitles, whisper, force
+    )
     if not run(videos, ",".join(formats or ["json"]), options):
         raise Exit(1)

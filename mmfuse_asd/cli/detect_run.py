@@ -14,18 +14,21 @@ from typing import TYPE_CHECKING, Any
 import av
 
 from mmfuse_asd.cli.messages import print_error, printable
-from mmfuse_asd.cli.outputs import Outputs, distinct_ids, find_videos, shared_stems
+from mmfuse_asd.cli.outputs import WITH_WORDS, Outputs, distinct_ids, find_videos, shared_stems
 from mmfuse_asd.cli.running import load_detector, place, progress_bar, ranks_together
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.media.container import video_ids
 from mmfuse_asd.media.video import Video
 from mmfuse_asd.people import Matcher
 from mmfuse_asd.people.diarization import read_rttm
-from mmfuse_asd.results import FORMATS, Result
+from mmfuse_asd.results import FORMATS, Result, Subtitles, transcribe
+from mmfuse_asd.results.transcription import load_whisper
 
 if TYPE_CHECKING:
     from mmfuse_asd.data.given import GivenTracks
     from mmfuse_asd.detector import SpeakerDetector
+
+SUBTITLE_SUFFIXES = ".srt", ".vtt", ".ass", ".ssa", ".sub", ".ttml"
 
 
 @dataclass
@@ -41,6 +44,8 @@ class Options:
     diarization: Path | None
     names: list[str]
     face_model: Path | None
+    subtitles: Path | None
+    whisper: str | None
     force: bool
 
     def named(self) -> dict[str, list[str]]:
@@ -64,12 +69,14 @@ def run(paths: Sequence[Path], formats: str, options: Options) -> bool:
     kinds = list(dict.fromkeys(kind.strip().lower().removeprefix(".") for kind in formats.split(",") if kind.strip()))
     if not kinds or not set(kinds) <= set(FORMATS):
         raise InputError(f"--format is {formats!r}; give any of {','.join(FORMATS)}")
-    out, tracks = options.out, options.tracks
+    out = options.out
     nearest = next(folder for folder in (out.absolute(), *out.absolute().parents) if folder.exists())
     if not nearest.is_dir() or not os.access(nearest, os.W_OK):
         raise InputError(f"--out is {out}, but {nearest} is not a folder that can be written to")
     videos = find_videos(paths)
-    inputs = {path.resolve() for path in [*videos, *options.files(), *([tracks, *tracks.glob("*")] if tracks else [])]}
+    _check_words(options, kinds, len(videos))
+    listed = [path for given in (options.tracks, options.subtitles) if given for path in (given, *given.glob("*"))]
+    inputs = {path.resolve() for path in [*videos, *options.files(), *listed]}
     job = _Job(options, kinds, inputs, shared_stems(videos), distinct_ids(videos))
     rank, ranks = place()
     if ranks > 1:
@@ -79,6 +86,28 @@ def run(paths: Sequence[Path], formats: str, options: Options) -> bool:
     with ranks_together():
         done = [job.attempt(video, f"{n}/{len(videos)} {video.name}") for n, video in enumerate(videos, 1)]
     return all(done)
+
+
+def _check_words(options: Options, kinds: list[str], videos: int) -> None:
+    sources = [source for source in (options.subtitles, options.whisper) if source]
+    if set(kinds).isdisjoint(WITH_WORDS):
+        if sources:
+            raise InputError("--subtitles and --whisper are for --format srt or vtt")
+    elif len(sources) != 1:
+        raise InputError("srt and vtt need either --subtitles FILE, or a model as in --whisper openai/whisper-small")
+    if options.subtitles and not options.subtitles.is_dir() and videos > 1:
+        raise InputError("for several videos, --subtitles must be a folder with files that are named after them")
+    if "clips" in kinds and options.raw:
+        raise InputError("clips must be in sync, which --raw does not check")
+
+
+def _read_subtitles(given: Path, video: Path) -> Subtitles:
+    if not given.is_dir():
+        return Subtitles.read(given)
+    fitting = [path for path in given.iterdir() if path.stem == video.stem and path.suffix.lower() in SUBTITLE_SUFFIXES]
+    if len(fitting) != 1:
+        raise InputError(f"{given} has {len(fitting)} subtitle files named {video.stem}, such as .srt; it needs one")
+    return Subtitles.read(fitting[0])
 
 
 @dataclass
@@ -102,6 +131,9 @@ class _Job:
         detector = load_detector(self.options.model, self.options.device)
         if self.options.face_model:
             detector.face_model = Matcher.sface(self.options.face_model)
+        if self.options.whisper:
+            _quieten_transformers()
+            load_whisper(self.options.whisper, str(detector.model.device))
         from safetensors.torch import save
 
         digest = hashlib.sha256(json.dumps(detector.model.config.to_dict(), sort_keys=True).encode())
@@ -146,7 +178,11 @@ class _Job:
             "names": options.named(),
         }
         settings = json.dumps([version("mmfuse"), identity, video.name, given_id, rows, keywords], sort_keys=True)
-        outputs = Outputs(video, self.options.out, settings, shared_stem=video in self.shared_stems, inputs=self.inputs)
+        subtitles = _read_subtitles(options.subtitles, video) if options.subtitles else None
+        words = json.dumps(subtitles.cues if subtitles else options.whisper)
+        outputs = Outputs(
+            video, options.out, settings, words, shared_stem=video in self.shared_stems, inputs=self.inputs
+        )
         missing = [kind for kind in self.kinds if not outputs.is_finished(kind) or self.options.force]
         if not missing:
             _say(f"{video}: already done, see {', '.join(str(outputs.path(kind)) for kind in self.kinds)}")
@@ -157,12 +193,25 @@ class _Job:
             with progress_bar(label) as progress:
                 result = detector(video, tracks=boxes, progress=progress, **keywords)
             result.video_id = given_id or self.ids[video]
+        result.subtitles = subtitles
         for kind in missing:
+            if kind in WITH_WORDS and options.whisper and not result.subtitles:
+                with progress_bar(f"{label}: transcribing") as progress:
+                    device = str(detector.model.device)
+                    result.subtitles = transcribe(result, options.whisper, device=device, progress=progress)
             with progress_bar(f"{label}: writing {kind}") as progress:
                 kept = outputs.write(result, kind, progress)
             if kept:
                 _say(f"{outputs.path(kind)} had been changed, so it is kept as {kept}")
         _say(*result.summary().split("\n"), f"  wrote {', '.join(str(outputs.path(kind)) for kind in missing)}")
+
+
+def _quieten_transformers() -> None:
+    """It warns about its own defaults at every call."""
+    from transformers.utils import logging
+
+    logging.set_verbosity_error()
+    logging.disable_progress_bar()
 
 
 def _say(*lines: str) -> None:

@@ -7,6 +7,7 @@ the files written for it. Only a file that is on a video's own receipt, and unch
 import hashlib
 import json
 import os
+import shutil
 from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 from functools import cached_property
@@ -21,8 +22,9 @@ from mmfuse_asd.results import Progress, Result
 
 RECEIPTS = ".mmfuse-asd"
 FORMAT = 1
-# File systems allow 255 bytes in a name, and ours add up to 39 to a stem.
-MAX_STEM = 216
+# File systems allow 255 bytes in a name, and ours add up to 40 to a stem.
+MAX_STEM = 215
+WITH_WORDS = "srt", "vtt"
 
 
 def find_videos(paths: Iterable[Path]) -> list[Path]:
@@ -41,6 +43,7 @@ def find_videos(paths: Iterable[Path]) -> list[Path]:
                 and not any(part.startswith(".") for part in file.relative_to(path).parts)
                 and not file.is_dir()
                 and not _is_output(file)
+                and not _is_output(file.parent)
             )
         for file in found or [path]:
             videos.setdefault(_place(file), file)
@@ -68,12 +71,16 @@ class Outputs:
         video: The input.
         folder: Where the outputs go.
         settings: Identifies everything besides the video that the result depends on.
+        words: Identifies what the subtitles depend on besides.
         shared_stem: Whether another video of this run has the same stem.
         inputs: The resolved paths of the files that this run reads.
     """
 
-    def __init__(self, video: Path, folder: Path, settings: str, *, shared_stem: bool, inputs: Set[Path]) -> None:
+    def __init__(
+        self, video: Path, folder: Path, settings: str, words: str, *, shared_stem: bool, inputs: Set[Path]
+    ) -> None:
         self._video, self._folder, self._settings, self._inputs = video, folder, settings, inputs
+        self._words = words
         self._source = _digest(os.fsencode(_place(video)))
         stem = _stem(video)
         marked = f"{stem}-{self._source[:8]}"
@@ -108,13 +115,15 @@ class Outputs:
         return [path for path in self._choices(kind) if path.name in self._files and path.resolve() not in self._inputs]
 
     def is_finished(self, kind: str) -> bool:
-        return any(path.is_file() and self._files[path.name] == self._entry(path) for path in self._own(kind))
+        return any(path.exists() and self._files[path.name] == self._entry(path) for path in self._own(kind))
 
     def write(self, result: Result, kind: str, progress: Progress) -> Path | None:
         """Write one output. If an earlier one was edited since, keep that under another name and return the name."""
         path, kept = self.path(kind), None
-        if path.is_file() and (digest := _file_digest(path)) != self._files[path.name].get("digest"):
+        if path.exists() and (digest := _file_digest(path)) != self._files[path.name].get("digest"):
             kept = path.rename(path.with_stem(f"{path.stem}.edited-{digest[:8]}"))
+        elif path.is_dir():
+            shutil.rmtree(path)  # Our own clips, unchanged.
         # The name is claimed first, so that the file is known to be ours even if the process dies while writing.
         self._record(path, self._files.get(path.name, {}))
         result.save(path, progress=progress)
@@ -122,7 +131,8 @@ class Outputs:
         return kept
 
     def _entry(self, path: Path) -> dict[str, str]:
-        return {"made_from": _digest(f"{self._contents} {self._settings}".encode()), "digest": _file_digest(path)}
+        settings = self._settings + self._words * (path.suffix[1:] in WITH_WORDS)
+        return {"made_from": _digest(f"{self._contents} {settings}".encode()), "digest": _file_digest(path)}
 
     def _record(self, path: Path, entry: dict[str, str]) -> None:
         self._files[path.name] = entry
@@ -161,5 +171,7 @@ def _digest(content: bytes) -> str:
 
 
 def _file_digest(path: Path) -> str:
+    if path.is_dir():
+        return _digest(json.dumps([(file.name, _file_digest(file)) for file in sorted(path.iterdir())]).encode())
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()

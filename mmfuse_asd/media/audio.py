@@ -69,6 +69,24 @@ class Audio:
                 yield from ((run, block) for block in run.take(None))
 
 
+class SoundReader:
+    """Gives parts of a file's sound in rising time, and holds little else. Close it."""
+
+    def __init__(self, path: Path) -> None:
+        self._blocks, self._buffer = Audio(path).sound(), SoundBuffer()
+
+    def read(self, start: float, end: float) -> np.ndarray:
+        """Return float32 mono at 16 kHz, with zeros where the file has no sound."""
+        while self._buffer.reached < end * SAMPLE_RATE and (block := next(self._blocks, None)):
+            self._buffer.add([block])
+            self._buffer.forget(start - 5)
+        samples, _ = self._buffer.read(start, end)
+        return np.pad(samples, (0, round(end * SAMPLE_RATE) - round(start * SAMPLE_RATE) - len(samples)))
+
+    def close(self) -> None:
+        self._blocks.close()
+
+
 def read_audio(path: str | os.PathLike[str]) -> np.ndarray:
     """Return all the sound of an audio or video file as float32 mono at 16 kHz, with zeros in any gap."""
     samples, seen = SoundBuffer(Audio(Path(path)).sound()).read(0.0, 1e9)

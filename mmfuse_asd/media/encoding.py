@@ -1,4 +1,4 @@
-"""Writing an MP4 from new pictures and another file's sound."""
+"""Writing an MP4 from new pictures and their sound, or another file's."""
 
 import heapq
 import math
@@ -17,6 +17,7 @@ from mmfuse_asd.errors import InputError
 from mmfuse_asd.media.audio import Audio
 from mmfuse_asd.media.container import open_media, origin, packets
 from mmfuse_asd.media.sound import frame_of
+from mmfuse_asd.preprocessing import SAMPLE_RATE
 
 TICK = Fraction(1, 30_000)
 # Seconds. An MP4 stores the length of a frame or of a packet of sound in 31 bits.
@@ -44,6 +45,18 @@ def write_mp4(path: Path, images: Iterator[tuple[float, np.ndarray]], rate: floa
         with closing(_sound(output, source, sound_from)) as sound:
             for _, ready in heapq.merge(_pictures(stream, chain([first], images)), sound, key=lambda item: item[0]):
                 output.mux(ready)
+
+
+def write_clip(path: Path, images: Iterable[np.ndarray], rate: int, side: int, samples: np.ndarray) -> None:
+    """Write square, packed I420 images at a constant rate and in high quality, with mono sound at 16 kHz."""
+    with av.open(f"file:{path}", "w", format="mp4") as output:
+        video = output.add_stream("libx264", rate, {"preset": "veryfast", "crf": "17"}, width=side, height=side)
+        audio = output.add_stream("aac", SAMPLE_RATE, layout="mono", bit_rate=64_000)
+        sound = frame_of(samples, SAMPLE_RATE, "mono")
+        sound.pts = 0
+        output.mux(audio.encode(sound) + audio.encode())
+        for _, ready in _pictures(video, ((index / rate, image) for index, image in enumerate(images))):
+            output.mux(ready)
 
 
 def _pictures(stream: av.VideoStream, images: Iterable[tuple[float, np.ndarray]]) -> _Packets:

@@ -201,7 +201,7 @@ class Cast:
         faces = diarization.faces(groups, [self._seen_in(group.tracks) for group in groups])
         people = [
             self._person(name, {track for group in faces[name] for track in group.tracks}, turns)
-            for name, turns in diarization.turns.items()
+            for name, turns in diarization.on_picture_clock().items()
         ]
         taken = {group for own in faces.values() for group in own}
         return people + [self._person(self._ids[g.first], g.tracks, []) for g in groups if g not in taken]

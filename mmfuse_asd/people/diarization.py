@@ -8,6 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from mmfuse_asd.errors import InputError
+from mmfuse_asd.media.recording import NOTABLE
 from mmfuse_asd.people.grouping import Group
 from mmfuse_asd.results.spans import Span, joined, length, within
 
@@ -71,6 +72,15 @@ class Diarization:
         """Return for how many seconds of these spans of the picture each speaker is heard."""
         shifted = [(start + self.offset, end + self.offset) for start, end in spans]
         return np.array([length(within(shifted, turns)) for turns in self.turns.values()])
+
+    def on_picture_clock(self) -> dict[str, list[Span]]:
+        """Return the turns as they were given, unless the sound is notably out of sync."""
+        if abs(self.offset) < NOTABLE:
+            return self.turns
+        return {
+            name: within([(round(a - self.offset, 6), round(b - self.offset, 6)) for a, b in turns], [(0, math.inf)])
+            for name, turns in self.turns.items()
+        }
 
     def faces(self, groups: Sequence[Group], seen: Sequence[Sequence[Span]]) -> dict[str, list[Group]]:
         """Return each speaker's groups, given when each is seen. A group's voice is what :meth:`heard` gave for it."""

@@ -14,6 +14,7 @@ from mmfuse_asd.errors import InputError
 from mmfuse_asd.files import atomic
 from mmfuse_asd.results.person import Person
 from mmfuse_asd.results.spans import Span, joined, length, without
+from mmfuse_asd.results.subtitles import Subtitles
 from mmfuse_asd.results.track import Track
 from mmfuse_asd.results.writers import FORMATS
 
@@ -35,12 +36,14 @@ class Result:
         notes: What the video lacked, in words.
         tracks: Its faces in order of appearance. There may be none.
         given_tracks: Whether the boxes were given rather than found.
-        source: Where the video is, for the MP4 and the PNG. It is not saved.
+        source: Where the video is, for the outputs that need it. It is not saved.
         video_id: What the CSV and the RTTM call the video. By default its stem.
         offset: The seconds by which the sound trails the picture, or None without evidence. It has been corrected for.
         shots: The start and end of each shot. With given boxes, cuts are not looked for and there are none.
         people: Everyone who is seen or heard. A track that is given no person is one of its own, with the same id.
         unattributed: Speech that is nobody's.
+        offsets: From which time on each offset holds, if it changes.
+        subtitles: The words for ``.srt`` and ``.vtt``. They are not saved in the JSON.
     """
 
     video: str
@@ -54,6 +57,8 @@ class Result:
     shots: list[Span] = field(default_factory=list)
     people: list[Person] = field(default_factory=list)
     unattributed: list[Span] = field(default_factory=list)
+    offsets: list[tuple[float, float]] = field(default_factory=list)
+    subtitles: Subtitles | None = field(default=None, compare=False)
 
     def __post_init__(self) -> None:
         self.video_id = self.video_id or Path(self.video).stem
@@ -121,27 +126,31 @@ class Result:
     def header(self) -> dict[str, Any]:
         """Return the same without the tracks."""
         names = ("video", "video_id", "duration", "notes", "given_tracks", "offset")
-        spans = {name: [list(span) for span in getattr(self, name)] for name in ("shots", "unattributed")}
+        spans = {name: [list(span) for span in getattr(self, name)] for name in ("offsets", "shots", "unattributed")}
         people = [person.to_dict() for person in self.people]
         return {"format": FORMAT, **{name: getattr(self, name) for name in names}, **spans, "people": people}
 
     def save(self, path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
-        """Write a ``.json``, ``.csv``, ``.rttm``, ``.mp4`` or ``.png`` file, whole or not at all.
+        """Write ``.json``, ``.csv``, ``.rttm``, ``.mp4``, ``.png``, ``.srt``, ``.vtt`` or a folder ``.clips``.
 
-        Only the MP4 takes long. While it is written, ``progress`` is called with the seconds done and the duration.
+        It appears whole or not at all. For the MP4 and the clips, which take long, ``progress`` is called with the
+        seconds done and the duration.
         """
         path = Path(path)
         kind = path.suffix.lower().removeprefix(".")
         if kind not in FORMATS:
             raise InputError(f"{path}: the name must end in one of {', '.join(f'.{name}' for name in FORMATS)}")
-        if self.source and self.source.exists() and path.exists() and path.samefile(self.source):
-            raise InputError(f"{path} is the video itself; choose another name")
+        for what, source in (("video", self.source), ("subtitle file", self.subtitles and self.subtitles.source)):
+            if source and source.exists() and path.exists() and path.samefile(source):
+                raise InputError(f"{path} is the {what} itself; choose another name")
+        if path.is_dir() and any(path.iterdir()):
+            raise InputError(f"{path} is a folder with files in it; remove it, or choose another name")
         with atomic(path) as partial:
             import_module(f"mmfuse_asd.results.writers.{kind}").write(self, partial, progress or (lambda *_: None))
 
     @classmethod
     def load(cls, path: str | os.PathLike[str], *, video: str | os.PathLike[str] | None = None) -> "Result":
-        """Read a JSON file. ``video`` says where the video is, if not beside it; only the MP4 and the PNG need it."""
+        """Read a JSON file. ``video`` says where the video is, if not beside it, for pictures and sound."""
         try:
             record = json.loads(Path(path).read_bytes())
             # Format 2 only adds fields, which are empty in a file that lacks them.
@@ -160,16 +169,23 @@ class Result:
                     shots=_spans(record, "shots"),
                     people=_people(record.get("people", []), tracks),
                     unattributed=_spans(record, "unattributed"),
+                    offsets=_spans(record, "offsets"),
                 )
         except (ValueError, TypeError, KeyError, OverflowError) as error:
             cause = f"it has no {error}" if isinstance(error, KeyError) else error
             raise InputError(f"{path} is not a result of detect: {cause}") from error
         raise InputError(f"{path} has format {number}, and this release reads 1 to {FORMAT}; upgrade mmfuse")
 
+    def words(self) -> Subtitles:
+        """Return the subtitles, for a format that needs them."""
+        if self.subtitles is None:
+            raise InputError("subtitles need words; set result.subtitles with Subtitles.read or transcribe")
+        return self.subtitles
+
     def video_file(self) -> Path:
         """Return where the video is, for a format that shows its pictures."""
         if self.source is None or not self.source.is_file():
-            raise InputError(f"{self.source or self.video} is needed for pictures; pass video= to Result.load")
+            raise InputError(f"{self.source or self.video} is needed for this; pass video= to Result.load")
         return self.source
 
 

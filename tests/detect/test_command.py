@@ -16,6 +16,7 @@ from tiny import tiny_model
 
 from mmfuse_asd import Result, SpeakerDetector
 from mmfuse_asd.cli import main
+from mmfuse_asd.cli.outputs import find_videos
 from mmfuse_asd.data.ava import read_ava
 
 LIGHT = {"face": None, "mouth": "landmarks", "frame_rate": 25}
@@ -256,3 +257,18 @@ def test_names_and_a_diarization_reach_the_outputs_and_count_as_settings(detect)
         assert speakers("--diarization", "turns.rttm")[0] == name
     assert "Alice=alice.jpg" in speakers("--name", "Ann")
     assert "no person or track '7'" in speakers("--name", "Ann=7")
+
+
+def test_subtitles_and_clips_are_redone_without_harm_to_the_users_files(detect, monkeypatch):
+    assert "--subtitles FILE" in detect("talk.mp4", "--format", "srt")[2]
+    options = "--format", "json,srt,clips", "--subtitles", "talk.srt"
+    Path("talk.srt").write_text("1\n00:00:00,000 --> 00:00:00,300\nfirst\n")
+    assert detect("talk.mp4", *options)[0] == 0 and detect("talk.mp4", *options, "--force")[0] == 0
+    assert "already done" in detect("talk.mp4", *options)[1]
+    monkeypatch.setattr(SpeakerDetector, "__call__", None)
+    Path("talk.srt").write_text("1\n00:00:00,000 --> 00:00:00,300\nsecond\n")
+    copy("talk.mp4", "talk.clips/mine.mp4")
+    assert find_videos([Path()]) == [Path("longer.mp4"), Path("talk.mp4")]
+    assert detect("talk.mp4", *options)[0] == 0
+    assert "second" in Path("talk.speakers.srt").read_text() and names("talk.clips") == ["clips.csv"]
+    assert len(list(Path().glob("talk.edited-*.clips/mine.mp4"))) == 1

@@ -42,6 +42,7 @@ def test_format_1_opens(tmp_path):
     expected |= {
         "people": [{"id": "0", "tracks": ["0"], "turns": [[0.04, 0.08]], "off_screen": []}],
         "unattributed": [],
+        "offsets": [],
     }
     assert Result.load(tmp_path / "talk.json").to_dict() == expected | {"format": 2, "offset": None, "shots": []}
 

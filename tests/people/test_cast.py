@@ -129,7 +129,7 @@ def test_given_turns_are_kept_and_find_their_faces():
     people, _ = run(shots, TURNS, offset=0.5, diarization=Diarization(turns))
     tracks = {"A": ["1@0", "1@7"], "host": ["0@0", "0@4", "0@10"], "voice-over": [], "B": ["2@0"]}
     assert {name: person.tracks for name, person in people.items()} == tracks
-    assert {name: person.turns for name, person in people.items()} == turns | {"B": []}
+    assert {name: person.shifted(0.5).turns for name, person in people.items()} == turns | {"B": []}
 
 
 def test_given_turns_join_tracks_that_look_different():

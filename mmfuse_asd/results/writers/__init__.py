@@ -3,4 +3,4 @@
 Each has ``write(result, path, progress)``. ``Result.save`` makes the file appear whole or not at all.
 """
 
-FORMATS = ("json", "csv", "rttm", "mp4", "png")
+FORMATS = ("json", "csv", "rttm", "mp4", "png", "srt", "vtt", "clips")
