@@ -9,7 +9,7 @@ from string import ascii_uppercase
 import numpy as np
 
 from mmfuse_asd.people.diarization import Diarization
-from mmfuse_asd.people.grouping import JOIN, Group, Mean, compared, join, voice_log_odds
+from mmfuse_asd.people.grouping import Group, Mean, compared, join, voice_log_odds
 from mmfuse_asd.people.listening import Listener, Utterance
 from mmfuse_asd.people.looks import Looks
 from mmfuse_asd.people.matching import Matcher
@@ -146,7 +146,7 @@ class Cast:
         groups = [group for group in self._joined(list(self._last)) if group.look.weight]
         look = Mean(self._looks.describe([portrait], cut_out=True)[0], 1)
         scores = compared([look], [group.look for group in groups], self._looks.log_odds)[0]
-        *_, second, best = sorted([JOIN, JOIN, *scores])
+        *_, second, best = sorted([0, 0, *scores])
         return min(groups[scores.argmax()].tracks) if best - second >= RECOGNISED else None
 
     def _group(self, name: str) -> Group:

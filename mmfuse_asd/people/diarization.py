@@ -15,6 +15,7 @@ from mmfuse_asd.results.spans import Span, joined, length, within
 Turns = Mapping[str, Sequence[Span]]
 # A face is a speaker's if it speaks for this share of the time in which it is seen and they are heard.
 SPEAKS_ALONG = 0.35
+_OTHER_TYPES = ("SPKR-INFO", "SEGMENT", "NOSCORE", "NO_RT_METADATA", "LEXEME", "NON-LEX", "NON-SPEECH")
 
 
 def read_rttm(path: str | os.PathLike[str], recordings: Sequence[str], *, alone: bool = True) -> dict[str, list[Span]]:
@@ -34,7 +35,9 @@ def read_rttm(path: str | os.PathLike[str], recordings: Sequence[str], *, alone:
         try:
             kind, recording, _, start, seconds, _, _, speaker, *rest = fields
             span = _checked(float(start), round(float(start) + float(seconds), 6))
-            if kind.upper() != "SPEAKER" or len(rest) > 2:
+            if rest and rest[0].upper() != "<NA>":
+                float(rest[0])  # A confidence. Anything else is the second word of a name.
+            if kind.upper() != "SPEAKER":
                 raise ValueError
         except ValueError:
             raise InputError(
@@ -46,9 +49,6 @@ def read_rttm(path: str | os.PathLike[str], recordings: Sequence[str], *, alone:
     if not fitting and not (alone and len(found) == 1):
         raise InputError(f"{path} has no turns of {recordings[-1]!r}; its recordings are {list(found)[:5]}")
     return found[(fitting or list(found))[0]]
-
-
-_OTHER_TYPES = ("SPKR-INFO", "SEGMENT", "NOSCORE", "NO_RT_METADATA", "LEXEME", "NON-LEX", "NON-SPEECH")
 
 
 def _checked(start: float, end: float) -> Span:

@@ -9,6 +9,8 @@ from mmfuse_asd.people.matching import Matcher
 
 # Log-odds that two groups must reach to be joined, and by which they must lead anyone who excludes one of them.
 JOIN, LEAD = -1.0, 0.5
+# Among more people than this, two look alike by chance more often, and the first of those rises by up to 2.
+FEW = 4
 # The most log-odds that voices give.
 VOICE_LIMIT = 8.0
 
@@ -28,7 +30,7 @@ class Mean:
 class Group:
     """Tracks of one person. Without any, a voice."""
 
-    #: When it first appears, and a name that no other group has.
+    #: When it first appears, and a number that tells apart those who appear together.
     first: tuple[float, int]
     tracks: set[str] = field(default_factory=set)
     #: The tracks that share a picture with any of them.
@@ -66,14 +68,20 @@ def voice_log_odds(these: Sequence[Mean], those: Sequence[Mean], model: Matcher)
 
 
 def join(
-    settled: Sequence[Group], new: Sequence[Group], log_odds: Callable[[Sequence[Group], Sequence[Group]], np.ndarray]
+    settled: Sequence[Group],
+    new: Sequence[Group],
+    log_odds: Callable[[Sequence[Group], Sequence[Group]], np.ndarray],
+    few: int = FEW,
 ) -> list[Group]:
     """Return the groups, in order of appearance, once the new ones have joined each other and the settled ones."""
     groups, alive = [*new, *settled], np.ones(len(new) + len(settled), bool)
     scores = log_odds(new, groups)
     np.fill_diagonal(scores, -np.inf)
     refused = np.zeros(scores.shape, bool)
-    while scores.size and (open_scores := np.where(refused, -np.inf, scores)).max() > JOIN:
+    while scores.size:
+        open_scores = np.where(refused, -np.inf, scores)
+        if open_scores.max() <= JOIN + np.log(np.clip(alive.sum() / few, 1, 8)):
+            break
         a, b = divmod(int(open_scores.argmax()), len(groups))
         if groups[a].excludes(groups[b]) or _has_twin(groups, scores, a, b):
             refused[a, b] = True

@@ -6,12 +6,12 @@ from dataclasses import dataclass
 from itertools import pairwise
 
 import numpy as np
-from scipy.ndimage import binary_closing, binary_dilation, binary_opening, binary_propagation, uniform_filter1d
 
 from mmfuse_asd.people.matching import Matcher
 from mmfuse_asd.people.networks import TICK, UTTERANCE, speech_probabilities
 from mmfuse_asd.preprocessing import SAMPLE_RATE
 from mmfuse_asd.results import Track
+from mmfuse_asd.results.spans import joined
 from mmfuse_asd.scoring.aligning import AlignedSound
 from mmfuse_asd.scoring.odds import log_odds
 from mmfuse_asd.scoring.scene import Scene
@@ -24,8 +24,8 @@ FILE_BLOCK, LIVE_BLOCK, MARGIN = 256, 96, 32
 SHORTEST_VOICE, VOICES_PER_TRACK = 0.4, 8
 # So many utterances may wait for the voice model to be needed.
 BACKLOG = 256
-# Speech is likely throughout, and sure somewhere. Music often reaches the first, and seldom the second.
-LIKELY, SURE = 0.4, 0.85
+# Speech is likely for at least these seconds, and sure somewhere. Music is often the first, and seldom the second.
+SHORTEST, LIKELY, SURE = 0.2, 0.4, 0.85
 NOBODY, UNSEEN = -2, -1
 
 
@@ -138,11 +138,13 @@ class Listener:
 
     def _unseen_speech(self, ticks: np.ndarray, on_screen: np.ndarray) -> np.ndarray:
         """Return the ticks of speech at which no face speaks."""
-        if not ticks.any() or not (self.thorough or self._has_other_sound(ticks, on_screen)):
-            return np.zeros(len(ticks), bool)
-        probabilities = speech_probabilities(ticks.ravel())
-        speech = binary_opening(binary_closing(probabilities >= LIKELY, np.ones(3)), np.ones(7))
-        return binary_propagation(speech & (probabilities >= SURE), mask=speech) & ~on_screen
+        speech = np.zeros(len(ticks), bool)
+        if ticks.any() and (self.thorough or self._has_other_sound(ticks, on_screen)):
+            probabilities = speech_probabilities(ticks.ravel())
+            for start, end in joined(((n, n + 1) for n in np.flatnonzero(probabilities >= LIKELY)), pause=3):
+                run = slice(int(start), int(end))
+                speech[run] = (end - start) * STEP >= SHORTEST and probabilities[run].max() >= SURE
+        return speech & ~on_screen
 
     def _has_other_sound(self, ticks: np.ndarray, on_screen: np.ndarray) -> bool:
         """Whether, away from the faces' turns, something rises over the background for a third of a second."""
@@ -150,8 +152,8 @@ class Listener:
         if on_screen.any():
             self._speech_level = np.percentile(decibels[on_screen], 75)
         loud = decibels > max(np.percentile(decibels, 10) + 4, self._speech_level - 25, -70)
-        unexplained = loud & ~binary_dilation(on_screen, np.ones(17))
-        return uniform_filter1d(unexplained.astype(float), round(1 / STEP), mode="constant").max() > 1 / 3
+        unexplained = loud & (np.convolve(on_screen, np.ones(round(0.5 / STEP)), "same") == 0)
+        return np.convolve(unexplained, np.ones(round(1 / STEP))).max() * STEP > 1 / 3
 
 
 def _pieces(labels: np.ndarray, low: int, high: int) -> list[tuple[int, int]]:

@@ -32,7 +32,7 @@ def strangers(utterances: Sequence[Utterance], seen: Sequence[Group], model: Mat
     unseen = [Group((u.start, -1), voice=voice_of(u)) for u in utterances if u.track is None and u.voice is not None]
     voices: list[Group] = []
     for first in range(0, len(unseen), BATCH):
-        voices = join(voices, unseen[first : first + BATCH], log_odds)
+        voices = join(voices, unseen[first : first + BATCH], log_odds, few=len(unseen))
     voices = [voice for voice in voices if voice.voice.weight >= STRANGER_SECONDS]
     likeness = log_odds(voices, [group for group in seen if group.voice.weight]).max(1, initial=-np.inf)
     return [voice for voice, best in zip(voices, likeness, strict=True) if best < STRANGER]

@@ -52,7 +52,7 @@ class Subtitles:
             text = event.text.replace(r"\N", "\n") if file.format in ("srt", "vtt") else event.plaintext
             if file.format == "vtt":  # What follows an empty line is a comment, or the next cue's name.
                 text = re.split(r"\n\s*\n", text)[0]
-            if text := _OTHER_MARKUP.sub("", text).strip():
+            if text := "\n".join(line.strip() for line in _OTHER_MARKUP.sub("", text).strip().split("\n")):
                 cues.append(
                     Cue(event.start / 1000, event.end / 1000, html.unescape(text) if file.format == "vtt" else text)
                 )
