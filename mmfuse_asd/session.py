@@ -14,6 +14,7 @@ from mmfuse_asd.media.feed import Feed, checked_picture
 from mmfuse_asd.media.picture import Picture
 from mmfuse_asd.model import ROAMASD
 from mmfuse_asd.people.cast import Cast
+from mmfuse_asd.people.live import LiveCast
 from mmfuse_asd.pipeline import Pipeline, Stage
 from mmfuse_asd.results import Person
 from mmfuse_asd.scoring.aligning import Aligning
@@ -105,7 +106,7 @@ class LiveSession:
         self._offset: float | None = None
         # How far the clock of the pushed frames is ahead of the pipeline's.
         self._origin: float = 0.0
-        self._cast: Cast | None = cast
+        self._cast: LiveCast | None = LiveCast(cast) if cast else None
 
     def push_audio(self, samples: np.ndarray, time: float, *, rate: int) -> None:
         """Add sound. A frame is judged by the sound that has been pushed when it is answered.
@@ -155,12 +156,14 @@ class LiveSession:
     def people(self) -> list[Person]:
         """Return everyone so far, on the clock of the frames. Speech off screen is up to 5 s late, until a flush."""
         self._parts()
-        return [person.shifted(self._origin) for person in self._cast.people()[0]] if self._cast else []
+        return [person.shifted(self._origin) for person in self._cast.people()] if self._cast else []
 
     def close(self) -> None:
         """End the session's threads and free its memory. Frames not yet answered are dropped."""
         if self._open:
             self._open[1].close()
+        if self._cast:
+            self._cast.close()
         self._open, self._cast = None, None
         self._pending.clear()
 
@@ -179,11 +182,10 @@ class LiveSession:
         frames = dict(self._pending)
         for scene in scenes:
             self._offset = scene.stretch.offset
-            if self._cast:
-                self._cast.add(scene)
+            people = self._cast.add(scene) if self._cast else {}
             for track in scene.tracks:
                 sync = scene.stretch.sync.get(track.id)
-                person = self._cast.person_of(track.id) if self._cast else track.id
+                person = people.get(track.id, track.id)
                 for time, box, speaking in zip(track.times, track.boxes.tolist(), track.speaking.tolist(), strict=True):
                     frames[time].faces.append(LiveFace(track.id, tuple(box), speaking, sync, person))
 

@@ -111,12 +111,12 @@ class Cast:
         if not self._diarization:
             self._add_voices(self._listener.advance(until or self._until, flush=True))
 
-    def person_of(self, track: str) -> str:
-        """Return the id of a present track's person, which is worked out again every second."""
-        if track not in self._guesses or self._until >= self._guessed + 1:
+    def guesses(self) -> dict[str, str]:
+        """Return the person of each recent track, which is worked out again every second."""
+        if not self._last.keys() <= self._guesses.keys() or self._until >= self._guessed + 1:
             groups, self._guessed = self._joined(list(self._last)), self._until
             self._guesses = {name: self._ids[g.first] for g in groups for name in self._last if name in g.tracks}
-        return self._guesses[track]
+        return self._guesses
 
     def people(self, end: float = math.inf) -> tuple[list[Person], list[Span]]:
         """Return the people, and the speech that is none of theirs, up to a time."""
