@@ -24,6 +24,8 @@ VOICES = Matcher(embed_voices, 0.62)
 # Voices in one room, or under one laugh track, are more alike than they should be. So they add at most these
 # log-odds for joining two faces, and cannot outweigh a different look.
 LIKE_VOICES = 2.0
+# A face's first seconds of speech may be a shout, or someone else's words. This many count half.
+VOICE_DOUBT = 2.0
 # A turn goes on through a pause of less than this many seconds, unless someone else speaks in it.
 PAUSE = 1.0
 # Less speech than this that belongs to nobody is the edge of a turn, or a note of music.
@@ -194,8 +196,10 @@ class Cast:
 
     def _log_odds(self, these: Sequence[Group], those: Sequence[Group]) -> np.ndarray:
         looks = compared([group.look for group in these], [group.look for group in those], self._looks.log_odds)
-        voices = voice_log_odds([group.voice for group in these], [group.voice for group in those], self._voices)
-        return looks + (voices if self._diarization else voices.clip(max=LIKE_VOICES))
+        voices = [group.voice for group in these], [group.voice for group in those]
+        if self._diarization:
+            return looks + voice_log_odds(*voices, self._voices)
+        return looks + voice_log_odds(*voices, self._voices, VOICE_DOUBT).clip(max=LIKE_VOICES)
 
     def _given_people(self, diarization: Diarization, groups: list[Group]) -> list[Person]:
         faces = diarization.faces(groups, [self._seen_in(group.tracks) for group in groups])

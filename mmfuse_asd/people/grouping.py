@@ -59,11 +59,11 @@ def compared(
     return result
 
 
-def voice_log_odds(these: Sequence[Mean], those: Sequence[Mean], model: Matcher) -> np.ndarray:
-    """Return ``[these, those]``: the log-odds of one voice. They count for less if either was hardly heard."""
+def voice_log_odds(these: Sequence[Mean], those: Sequence[Mean], model: Matcher, doubt: float = 0.5) -> np.ndarray:
+    """Return ``[these, those]``: the log-odds of one voice. They count half if one was heard for ``doubt`` seconds."""
     log_odds = compared(these, those, lambda a, b: model.log_odds(a @ b.T))
     a, b = (np.array([mean.weight for mean in means]).clip(1e-6) for means in (these, those))
-    trust = 1 / (1 + 0.5 / a[:, None] + 0.5 / b)
+    trust = 1 / (1 + doubt / a[:, None] + doubt / b)
     return VOICE_LIMIT * np.tanh(trust * log_odds / VOICE_LIMIT)
 
 

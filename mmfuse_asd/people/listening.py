@@ -141,7 +141,7 @@ class Listener:
         speech = np.zeros(len(ticks), bool)
         if ticks.any() and (self.thorough or self._has_other_sound(ticks, on_screen)):
             probabilities = speech_probabilities(ticks.ravel())
-            for start, end in joined(((n, n + 1) for n in np.flatnonzero(probabilities >= LIKELY)), pause=3):
+            for start, end in joined(((n, n + 1) for n in np.flatnonzero(probabilities >= LIKELY).tolist()), pause=3):
                 run = slice(int(start), int(end))
                 speech[run] = (end - start) * STEP >= SHORTEST and probabilities[run].max() >= SURE
         return speech & ~on_screen
