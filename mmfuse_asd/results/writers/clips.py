@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 import numpy as np
-from scipy.ndimage import gaussian_filter1d, median_filter
+from scipy.ndimage import gaussian_filter1d
 
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.files import spreadsheet_safe
@@ -94,8 +94,9 @@ def _cross_talk(speakers: list[list[Span]]) -> list[Span]:
 def _steady(boxes: np.ndarray) -> np.ndarray:
     """Return squares that follow the face slowly, so that neither the jaw nor the tracker's jitter moves them."""
     centres, heights = (boxes[:, :2] + boxes[:, 2:]) / 2, boxes[:, 3:] - boxes[:, 1:2]
-    centres = gaussian_filter1d(median_filter(centres, (5, 1), mode="nearest"), STEADINESS * RATE / 2, 0)
     half = gaussian_filter1d(heights, 2 * STEADINESS * RATE, 0) / 2
+    slow, fast = (gaussian_filter1d(centres, seconds * RATE, 0) for seconds in (STEADINESS / 2, 0.06))
+    centres = slow.clip(fast - half / 5, fast + half / 5)  # A quick move must not take the mouth out of the clip.
     return np.hstack([centres - half, centres + half])
 
 
