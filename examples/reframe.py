@@ -6,6 +6,7 @@ python examples/reframe.py show.mp4 vertical.mp4        needs ffmpeg
 import subprocess
 import sys
 from itertools import pairwise
+from pathlib import Path
 
 import numpy as np
 
@@ -63,4 +64,6 @@ def reframe(source, target):
 if __name__ == "__main__":
     if len(sys.argv) != 3:
         sys.exit(__doc__)
+    if Path(sys.argv[2]).exists():
+        sys.exit(f"{sys.argv[2]} exists; remove it, or choose another name")
     reframe(*sys.argv[1:])

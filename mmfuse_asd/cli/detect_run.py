@@ -4,12 +4,13 @@ import errno
 import hashlib
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from importlib.metadata import version
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
+from unicodedata import east_asian_width
 
 import av
 
@@ -21,6 +22,7 @@ from mmfuse_asd.media.container import video_ids
 from mmfuse_asd.media.video import Video
 from mmfuse_asd.people import Matcher
 from mmfuse_asd.people.diarization import read_rttm
+from mmfuse_asd.people.naming import is_photograph
 from mmfuse_asd.results import FORMATS, Result, Subtitles, transcribe
 from mmfuse_asd.results.transcription import load_whisper
 
@@ -75,6 +77,10 @@ def run(paths: Sequence[Path], formats: str, options: Options) -> bool:
         raise InputError(f"--out is {out}, but {nearest} is not a folder that can be written to")
     videos = find_videos(paths)
     _check_words(options, kinds, len(videos))
+    if len(videos) > 1 and not all(is_photograph(who) for each in options.named().values() for who in each):
+        raise InputError(
+            "a track's id or a letter means someone else in each video; give --name photographs, or one video"
+        )
     listed = [path for given in (options.tracks, options.subtitles) if given for path in (given, *given.glob("*"))]
     inputs = {path.resolve() for path in [*videos, *options.files(), *listed]}
     job = _Job(options, kinds, inputs, shared_stems(videos), distinct_ids(videos))
@@ -203,7 +209,19 @@ class _Job:
                 kept = outputs.write(result, kind, progress)
             if kept:
                 _say(f"{outputs.path(kind)} had been changed, so it is kept as {kept}")
-        _say(*result.summary().split("\n"), f"  wrote {', '.join(str(outputs.path(kind)) for kind in missing)}")
+        wrote = ", ".join(str(outputs.path(kind)) for kind in missing)
+        _say(*result.summary().split("\n"), f"  wrote {wrote}", *_remarks(result, missing, outputs))
+
+
+def _remarks(result: Result, written: list[str], outputs: Outputs) -> Iterator[str]:
+    if "clips" in written:
+        count = len(list(outputs.path("clips").glob("*.mp4")))
+        best = max((track.sync or 0 for track in result.tracks), default=0)
+        reason = f"no face speaks alone for 1 s with its mouth in view and a sync of 0.5 (the best is {best:.2f})"
+        yield f"  {count} clip{'s' * (count != 1)}" if count else f"  no clips: {reason}"
+    wide = [person.id for person in result.people if "W" in map(east_asian_width, person.id)]
+    if wide and {"mp4", "png"} & set(written):
+        yield f"  note: the fonts of the MP4 and the PNG cannot show {', '.join(wide)}; use Latin letters for those"
 
 
 def _quieten_transformers() -> None:

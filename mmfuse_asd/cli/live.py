@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Exit, Option
 
 from mmfuse_asd.errors import InputError
 
@@ -57,4 +57,8 @@ def _print(frames: "list[LiveFrame]") -> None:
             face._asdict() | {"box": [round(edge, 5) for edge in face.box], "speaking": round(face.speaking, 5)}
             for face in faces
         ]
-        print(json.dumps({"time": round(time, 6), "faces": listed, "offset": offset}), flush=True)
+        try:
+            print(json.dumps({"time": round(time, 6), "faces": listed, "offset": offset}), flush=True)
+        except BrokenPipeError:  # The reader, such as head, has had enough. Python would flush again at exit.
+            os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+            raise Exit from None

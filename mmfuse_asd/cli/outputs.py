@@ -7,7 +7,6 @@ the files written for it. Only a file that is on a video's own receipt, and unch
 import hashlib
 import json
 import os
-import shutil
 from collections import Counter
 from collections.abc import Iterable, Sequence, Set
 from functools import cached_property
@@ -122,11 +121,9 @@ class Outputs:
         path, kept = self.path(kind), None
         if path.exists() and (digest := _file_digest(path)) != self._files[path.name].get("digest"):
             kept = path.rename(path.with_stem(f"{path.stem}.edited-{digest[:8]}"))
-        elif path.is_dir():
-            shutil.rmtree(path)  # Our own clips, unchanged.
         # The name is claimed first, so that the file is known to be ours even if the process dies while writing.
         self._record(path, self._files.get(path.name, {}))
-        result.save(path, progress=progress)
+        result.save(path, overwrite=True, progress=progress)
         self._record(path, self._entry(path))
         return kept
 

@@ -25,6 +25,8 @@ MAX_GAP = 12 * 3600
 # Every player takes these in an MP4, so they are copied as they are. Other sound is encoded as AAC.
 COPIED_CODECS, COPIED_FROM = ("aac", "mp3", "mp3float", "ac3", "eac3", "alac"), ("mov", "matroska", "flv")
 AAC_RATE, AAC_LAYOUTS = 48_000, {1: "mono", 6: "5.1"}
+# The comment of an MP4 that was drawn on. It tells one from the original of the same name.
+MARK = "annotated by mmfuse-asd"
 
 _Packets = Generator[tuple[float, list[av.Packet]], None, None]
 
@@ -36,6 +38,7 @@ def write_mp4(path: Path, images: Iterator[tuple[float, np.ndarray]], rate: floa
         av.open(f"file:{path}", "w", format="mp4", options={"movflags": "faststart"}) as output,
         open_media(sound_from) as source,
     ):
+        output.metadata["comment"] = MARK
         options = {"preset": "ultrafast", "x264-params": "cabac=1:deblock=0,0"}
         stream = output.add_stream("libx264", Fraction(rate).limit_denominator(1001), options)
         codec = stream.codec_context
@@ -45,6 +48,15 @@ def write_mp4(path: Path, images: Iterator[tuple[float, np.ndarray]], rate: floa
         with closing(_sound(output, source, sound_from)) as sound:
             for _, ready in heapq.merge(_pictures(stream, chain([first], images)), sound, key=lambda item: item[0]):
                 output.mux(ready)
+
+
+def is_annotated(path: Path) -> bool:
+    """Whether :func:`write_mp4` wrote this file."""
+    try:
+        with open_media(path) as container:
+            return container.metadata.get("comment") == MARK
+    except InputError:
+        return False
 
 
 def write_clip(path: Path, images: Iterable[np.ndarray], rate: int, side: int, samples: np.ndarray) -> None:

@@ -203,9 +203,10 @@ class Cast:
 
     def _given_people(self, diarization: Diarization, groups: list[Group]) -> list[Person]:
         faces = diarization.faces(groups, [self._seen_in(group.tracks) for group in groups])
+        tracks = {name: {track for group in own for track in group.tracks} for name, own in faces.items()}
+        spoken = {name: [turn for track in own for turn in self._turns[track]] for name, own in tracks.items()}
         people = [
-            self._person(name, {track for group in faces[name] for track in group.tracks}, turns)
-            for name, turns in diarization.on_picture_clock().items()
+            self._person(name, tracks[name], turns) for name, turns in diarization.on_picture_clock(spoken).items()
         ]
         taken = {group for own in faces.values() for group in own}
         return people + [self._person(self._ids[g.first], g.tracks, []) for g in groups if g not in taken]

@@ -73,14 +73,17 @@ class Diarization:
         shifted = [(start + self.offset, end + self.offset) for start, end in spans]
         return np.array([length(within(shifted, turns)) for turns in self.turns.values()])
 
-    def on_picture_clock(self) -> dict[str, list[Span]]:
-        """Return the turns as they were given, unless the sound is notably out of sync."""
-        if abs(self.offset) < NOTABLE:
-            return self.turns
-        return {
+    def on_picture_clock(self, spoken: Mapping[str, Sequence[Span]]) -> dict[str, list[Span]]:
+        """Return the turns, given when each speaker's face speaks.
+
+        Where the sound is notably out of sync they are moved, unless they fit the faces as they are, as our own do.
+        """
+        moved = {
             name: within([(round(a - self.offset, 6), round(b - self.offset, 6)) for a, b in turns], [(0, math.inf)])
             for name, turns in self.turns.items()
         }
+        as_given, as_moved = (sum(length(within(spoken[n], turns[n])) for n in turns) for turns in (self.turns, moved))
+        return moved if abs(self.offset) >= NOTABLE and as_moved > as_given else self.turns
 
     def faces(self, groups: Sequence[Group], seen: Sequence[Sequence[Span]]) -> dict[str, list[Group]]:
         """Return each speaker's groups, given when each is seen. A group's voice is what :meth:`heard` gave for it."""

@@ -3,16 +3,19 @@
 import os
 from collections.abc import Mapping, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import cv2
 import numpy as np
 
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.media.picture import Picture
-from mmfuse_asd.people.cast import Cast
 from mmfuse_asd.results import Result
 from mmfuse_asd.video.networks import find_faces, search
 from mmfuse_asd.video.portraits import Portrait, portrait
+
+if TYPE_CHECKING:  # It needs torch, and the command line checks names before it loads that.
+    from mmfuse_asd.people.cast import Cast
 
 Who = str | os.PathLike[str] | Sequence[str | os.PathLike[str]]
 PHOTOGRAPHS = (".jpg", ".jpeg", ".png", ".webp", ".bmp", ".tif", ".tiff", ".avif", ".heic")
@@ -30,7 +33,7 @@ class Names:
         self._ids = [(name, str(who)) for name, who in given if not is_photograph(who)]
         self.photographs = [(name, who, _read(Path(who))) for name, who in given if is_photograph(who)]
 
-    def apply(self, result: Result, cast: Cast | None) -> None:
+    def apply(self, result: Result, cast: "Cast | None") -> None:
         owners = {track.id: track.person for track in result.tracks} | {p.id: p.id for p in result.people}
         ids = list(self._ids)
         for name, path, face in self.photographs:

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from importlib import import_module
@@ -12,6 +13,7 @@ import numpy as np
 
 from mmfuse_asd.errors import InputError
 from mmfuse_asd.files import atomic
+from mmfuse_asd.media.encoding import is_annotated
 from mmfuse_asd.results.person import Person
 from mmfuse_asd.results.spans import Span, joined, length, without
 from mmfuse_asd.results.subtitles import Subtitles
@@ -79,13 +81,18 @@ class Result:
         return _longest(self.people, count)
 
     def rename(self, names: Mapping[str, str]) -> None:
-        """Give people names, as in ``{"A": "Alice"}``. Those who end up with one name become one person."""
+        """Give people names, as in ``{"A": "Alice"}``. Those who end up with one name become one person.
+
+        Someone whose mere letter is taken as a name gets an id that has become free.
+        """
         ids = {person.id for person in self.people}
         for old, name in names.items():
             if old not in ids:
                 raise InputError(f"{self.video} has no person or track {old!r} to call {name}")
             if not name.strip() or not name.isprintable():
                 raise InputError(f"the name {name!r} must be one line of text")
+        displaced = sorted(name for name in ids & set(names.values()) - set(names) if re.fullmatch("[A-Z]{1,2}", name))
+        names = {**names, **dict(zip(displaced, sorted(set(names) - set(names.values())), strict=False))}
         sharing: dict[str, list[Person]] = {}
         for person in self.people:
             sharing.setdefault(names.get(person.id, person.id), []).append(person)
@@ -130,11 +137,12 @@ class Result:
         people = [person.to_dict() for person in self.people]
         return {"format": FORMAT, **{name: getattr(self, name) for name in names}, **spans, "people": people}
 
-    def save(self, path: str | os.PathLike[str], *, progress: Progress | None = None) -> None:
+    def save(self, path: str | os.PathLike[str], *, overwrite: bool = False, progress: Progress | None = None) -> None:
         """Write ``.json``, ``.csv``, ``.rttm``, ``.mp4``, ``.png``, ``.srt``, ``.vtt`` or a folder ``.clips``.
 
         It appears whole or not at all. For the MP4 and the clips, which take long, ``progress`` is called with the
-        seconds done and the duration.
+        seconds done and the duration. A folder with files, or a video that this did not write, is only replaced with
+        ``overwrite``, and an input never.
         """
         path = Path(path)
         kind = path.suffix.lower().removeprefix(".")
@@ -143,7 +151,9 @@ class Result:
         for what, source in (("video", self.source), ("subtitle file", self.subtitles and self.subtitles.source)):
             if source and source.exists() and path.exists() and path.samefile(source):
                 raise InputError(f"{path} is the {what} itself; choose another name")
-        if path.is_dir() and any(path.iterdir()):
+        if not overwrite and kind == "mp4" and path.is_file() and path.stat().st_size and not is_annotated(path):
+            raise InputError(f"{path} is another video; remove it, or choose another name")
+        if not overwrite and path.is_dir() and any(path.iterdir()):
             raise InputError(f"{path} is a folder with files in it; remove it, or choose another name")
         with atomic(path) as partial:
             import_module(f"mmfuse_asd.results.writers.{kind}").write(self, partial, progress or (lambda *_: None))
@@ -156,6 +166,8 @@ class Result:
             # Format 2 only adds fields, which are empty in a file that lacks them.
             if 1 <= (number := int(record["format"])) <= FORMAT:
                 name = str(record["video"])
+                beside = Path(path).parent / Path(name).name
+                source = Path(video) if video else None if is_annotated(beside) else beside
                 tracks = [_track(track) for track in record["tracks"]]
                 return cls(
                     video=name,
@@ -163,7 +175,7 @@ class Result:
                     notes=[str(note) for note in record["notes"]],
                     tracks=tracks,
                     given_tracks=bool(record.get("given_tracks")),
-                    source=(Path(video) if video else Path(path).parent / Path(name).name).absolute(),
+                    source=source.absolute() if source else None,
                     video_id=str(record.get("video_id", "")),
                     offset=_optional(record, "offset"),
                     shots=_spans(record, "shots"),
@@ -185,7 +197,7 @@ class Result:
     def video_file(self) -> Path:
         """Return where the video is, for a format that shows its pictures."""
         if self.source is None or not self.source.is_file():
-            raise InputError(f"{self.source or self.video} is needed for this; pass video= to Result.load")
+            raise InputError(f"the original {self.source or self.video} is needed for this; pass video= to Result.load")
         return self.source
 
 

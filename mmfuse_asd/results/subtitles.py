@@ -20,7 +20,10 @@ MIN_SHARE = 0.25
 STYLE = re.compile(r"(</?[ibu]>)")
 _OTHER_MARKUP = re.compile(r"</?(font|v|c|lang|ruby|rt)\b[^>]*>|<[\d:.]+>|\{\\[^}]*\}", re.IGNORECASE)
 _SOUND = re.compile(r"[-\s]*(\[[^]]*\]|\([^)]*\)|[♪♫].*)\s*", re.DOTALL)
-_DASH = re.compile(r"^((?:<[ibu]>)*)[-\u2013\u2014] *")
+_DASH = re.compile(r"^((?:<[ibu]>)*)[-\u2013\u2014](?!\d) *")
+_VOICE = re.compile(r"<v[.\w]* +([^>]+)>")
+# pysubs2 takes a backslash for markup, and a cue's last line of digits for the next one's number. These hide them.
+_BACKSLASH, _NO_NUMBER = "\ufdd0", "\ufdd1"
 
 
 class Cue(NamedTuple):
@@ -42,7 +45,7 @@ class Subtitles:
     def read(cls, path: str | os.PathLike[str]) -> "Subtitles":
         """Read SubRip, WebVTT, SubStation Alpha or another format that pysubs2 knows, in UTF-8."""
         try:
-            file = pysubs2.load(os.fspath(path), "utf-8-sig", keep_html_tags=True)
+            file = _parse(Path(path).read_text(encoding="utf-8-sig"))
         except UnicodeError as error:
             raise InputError(f"{path} is not in UTF-8; save it again in that encoding") from error
         except (OSError, ValueError, pysubs2.Pysubs2Error) as error:
@@ -50,8 +53,9 @@ class Subtitles:
         cues = []
         for event in file.get_text_events():
             text = event.text.replace(r"\N", "\n") if file.format in ("srt", "vtt") else event.plaintext
+            text = text.replace(_BACKSLASH, "\\").replace(_NO_NUMBER, "")
             if file.format == "vtt":  # What follows an empty line is a comment, or the next cue's name.
-                text = re.split(r"\n\s*\n", text)[0]
+                text = _VOICE.sub(r"\1: ", re.split(r"\n\s*\n", text)[0])
             if text := "\n".join(line.strip() for line in _OTHER_MARKUP.sub("", text).strip().split("\n")):
                 cues.append(
                     Cue(event.start / 1000, event.end / 1000, html.unescape(text) if file.format == "vtt" else text)
@@ -66,9 +70,16 @@ class Subtitles:
         """Write the format that the path ends in. ``line`` joins a speaker, or None, with their words."""
         file = pysubs2.SSAFile()
         for cue in self.cues:
-            text = "\n".join(line(*part) for part in _voices(cue, people, offset))
+            text = "\n".join(line(*part) for part in _voices(cue, people, offset)).replace("\\", _BACKSLASH)
             file.append(pysubs2.SSAEvent(round(1000 * cue.start), round(1000 * cue.end), text))
-        file.save(str(path), format_=path.suffix[1:].lower(), keep_ssa_tags=True)
+        text = file.to_string(path.suffix[1:].lower(), keep_ssa_tags=True)
+        path.write_text(text.replace(_BACKSLASH, "\\"), encoding="utf-8", errors="backslashreplace")
+
+
+def _parse(text: str) -> pysubs2.SSAFile:
+    if pysubs2.formats.autodetect_format(text) in ("srt", "vtt"):
+        text = re.sub(r"(?m)^(?= *\d+ *$(?!\n.*-->))", _NO_NUMBER, text.replace("\\", _BACKSLASH))
+    return pysubs2.SSAFile.from_string(text, keep_html_tags=True)
 
 
 def speaker(people: Sequence[Person], start: float, end: float) -> str | None:
@@ -79,10 +90,11 @@ def speaker(people: Sequence[Person], start: float, end: float) -> str | None:
 
 
 def _voices(cue: Cue, people: Sequence[Person], offset: float) -> Iterator[tuple[str | None, str]]:
-    """Yield a cue's speaker and text. A line that starts with a dash is someone else's, in its share of the time."""
+    """Yield a cue's speaker and text. A line that starts with a dash or a name is someone else's."""
     parts: list[str] = []
+    labels = tuple(f"{person.id}: " for person in people)
     for line in cue.text.split("\n"):
-        if parts and not _DASH.match(line):
+        if parts and not _DASH.match(line) and not line.startswith(labels):
             parts[-1] += f"\n{line}"
         else:
             parts.append(line)
@@ -91,5 +103,6 @@ def _voices(cue: Cue, people: Sequence[Person], offset: float) -> Iterator[tuple
         end = start + (cue.end - cue.start) * len(part) / max(1, sum(map(len, parts)))
         others = [person for person in people if person.id != name]
         name = None if _SOUND.fullmatch(STYLE.sub("", part)) else speaker(others, start, end)
+        part = part.removeprefix(f"{name}: ")
         yield name, _DASH.sub(r"\1", part) if name and len(parts) > 1 else part
         start = end

@@ -37,13 +37,13 @@ def transcribe(
     """
     whisper, offset, words = load_whisper(os.fspath(model), device), result.offset or 0.0, []
     turns = [*result.unattributed, *(turn for person in result.people for turn in person.turns)]
-    speech = joined((max(0, start + offset - MARGIN), end + offset + MARGIN) for start, end in turns)
+    speech = within(joined((a + offset - MARGIN, b + offset + MARGIN) for a, b in turns), [(0, result.duration)])
     with closing(SoundReader(result.video_file())) as sound:
         for start, samples in _windows(sound, speech):
             seconds = len(samples) / SAMPLE_RATE
             for word in whisper(samples, return_timestamps="word", generate_kwargs={"num_beams": 1})["chunks"]:
                 first, last = (start + (seconds if time is None else min(time, seconds)) for time in word["timestamp"])
-                words.append(Cue(first, max(last, first + 0.02), word["text"]))
+                words.append(Cue(min(first, last - 0.02), last, word["text"]))
             if progress:
                 progress(start + seconds, result.duration)
     said = (turn for sentence in _sentences(words) for turn in _by_speaker(sentence, result))

@@ -25,6 +25,8 @@ LOOK_AHEAD, FILE_BATCH = 10.0, 6
 # Seconds that the encoders see on each side of what is compared, and the furthest that they hear from it.
 MARGIN = 0.48
 REACH = float(LAGS[-1]) + MARGIN
+# A face's own lag may lie this far from the shared offset, as where cameras differ. Its sync is the best of these.
+SLACK = -0.07, 0.0, 0.07
 
 
 class Aligning(Stage[Stretch, Stretch]):
@@ -50,7 +52,7 @@ class Aligning(Stage[Stretch, Stretch]):
         self._started: list[tuple[float, list[str], Callable[[], np.ndarray]]] = []
         # Each face's agreement in the seconds whose offset is not yet settled.
         self._seconds: deque[tuple[float, dict[str, np.ndarray]]] = deque()
-        self._fits: dict[str, _Fit] = {}
+        self._fits: dict[str, list[_Fit]] = {}
 
     def push(self, item: Stretch) -> Iterator[Stretch]:
         self._collect()
@@ -58,7 +60,7 @@ class Aligning(Stage[Stretch, Stretch]):
         self._sound.add(item.sound)
         self._unsent += item.sound
         for piece in item.pieces:
-            self._fits.setdefault(piece.id, _Fit())
+            self._fits.setdefault(piece.id, [_Fit() for _ in SLACK])
             if len(clip := piece.clip if self._crops else replace(piece.clip, face=None, mouth=None)):
                 self._clips.setdefault(piece.id, []).append(clip)
         if self._live:  # The scorer goes first, or it would fight the comparison for the GIL.
@@ -121,9 +123,10 @@ class Aligning(Stage[Stretch, Stretch]):
     def _sync(self, stretch: Stretch, offset: float | None) -> dict[str, float]:
         while self._seconds and self._seconds[0][0] <= stretch.until + EPSILON:
             for name, ratios in self._seconds.popleft()[1].items():
-                if name in self._fits:
-                    self._fits[name].add(float(np.interp(offset or 0.0, LAGS, ratios)))
-        sync = {name: round(fit.weighted / fit.weight, 3) for name, fit in self._fits.items() if fit.weight}
+                for fit, slack in zip(self._fits.get(name, ()), SLACK, strict=False):
+                    fit.add(float(np.interp((offset or 0.0) + slack, LAGS, ratios)))
+        compared = {name: fits for name, fits in self._fits.items() if fits[0].weight}
+        sync = {name: round(max(fit.weighted / fit.weight for fit in fits), 3) for name, fits in compared.items()}
         for name in stretch.ended:
             del self._fits[name]
         return sync

@@ -255,6 +255,9 @@ def test_names_and_a_diarization_reach_the_outputs_and_count_as_settings(detect)
     for name in ("ann", "bob"):
         Path("turns.rttm").write_text(f"SPEAKER audio 1 0 0.3 <NA> <NA> {name} <NA> <NA>")
         assert speakers("--diarization", "turns.rttm")[0] == name
+    assert "someone else in each video" in speakers("longer.mp4", "--name", "Ann=0")
+    out = detect("talk.mp4", "--format", "mp4,clips", "--name", "李雷=0")[1]
+    assert "cannot show 李雷" in out and "no clips: no face speaks alone" in out
     assert "Alice=alice.jpg" in speakers("--name", "Ann")
     assert "no person or track '7'" in speakers("--name", "Ann=7")
 

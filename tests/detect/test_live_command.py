@@ -91,3 +91,10 @@ def test_the_example_draws_a_box_on_the_face(video):
     plt.close()
     _, columns = np.nonzero((shown == (220, 0, 0)).all(2))  # A photograph does not speak.
     assert (columns.min() + columns.max()) / 2 == pytest.approx(120 + 20 * 48 / 25, abs=4)
+
+
+def test_a_reader_that_has_had_enough_is_no_error(video):
+    command = [sys.executable, "-m", "mmfuse_asd.cli", "live", video, "--no-people"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as process:
+        process.stdout.close()
+        assert (process.stderr.read(), process.wait()) == (b"", 0)

@@ -132,6 +132,12 @@ def test_given_turns_are_kept_and_find_their_faces():
     assert {name: person.shifted(0.5).turns for name, person in people.items()} == turns | {"B": []}
 
 
+def test_given_turns_that_already_fit_the_faces_do_not_move():
+    turns = {"A": [(0, 2), (4, 8.5)], "B": [(2, 4), (8.5, 12)]}
+    people, _ = run(SHOTS, TURNS, offset=0.5, diarization=Diarization(turns))
+    assert {name: person.turns for name, person in people.items()} == turns
+
+
 def test_given_turns_join_tracks_that_look_different():
     turns = Diarization({"S": [(0, 6)]})
     people, _ = run([(0, 3, [0]), (3, 6, [1])], [(0, 3, 0), (3, 6, 1)], diarization=turns)

@@ -1,5 +1,6 @@
 """Subtitles, clips and the vertical reframing."""
 
+import runpy
 import shutil
 from dataclasses import replace
 from itertools import pairwise
@@ -52,9 +53,18 @@ def test_the_users_subtitles_get_their_speakers(tmp_path):
     first = "Ann <A&B>: <i>Is 1 < 2</i> & {so} on,\ncafé?"
     assert texts(tmp_path / "a.srt") == [first, "B: Yes, it is.\nAnn <A&B>: I knew it.", "[door]", "Nobody"]
     assert texts(tmp_path / "a.vtt")[0] == "<v Ann &lt;A&amp;B&gt;><i>Is 1 &lt; 2</i> &amp; {so} on,\ncafé?</v>"
-    assert Subtitles.read(tmp_path / "a.vtt").cues[::3] == result.subtitles.cues[::3]
+    for kind in ("srt", "vtt"):
+        replace(result, subtitles=Subtitles.read(tmp_path / f"a.{kind}")).save(tmp_path / f"again.{kind}")
+        assert texts(tmp_path / f"again.{kind}") == texts(tmp_path / f"a.{kind}")
     with pytest.raises(InputError, match="the subtitle file itself"):
         result.save(tmp_path / "own.srt")
+
+
+@pytest.mark.parametrize("kind", ["srt", "vtt"])
+def test_numbers_and_backslashes_stay_as_they_are(tmp_path, kind):
+    cues = [Cue(1, 2, "It was\n1984"), Cue(3, 4, "C:\\new\\home, at\n-5 degrees"), Cue(5, 6, "Count:\n3")]
+    Result("a.mp4", 9.0, [], [], subtitles=Subtitles(cues)).save(tmp_path / f"a.{kind}")
+    assert Subtitles.read(tmp_path / f"a.{kind}").cues == cues
 
 
 def test_subtitles_follow_the_sound_when_it_is_out_of_sync(tmp_path):
@@ -67,7 +77,7 @@ def test_subtitles_follow_the_sound_when_it_is_out_of_sync(tmp_path):
 def test_webvtts_notes_and_names_are_no_text_and_bad_files_name_the_cause(tmp_path):
     path = tmp_path / "a.vtt"
     path.write_text("WEBVTT\n\n00:01.000 --> 00:02.000\n<v Old>a\n\nNOTE x\n\nname\n00:03.000 --> 00:04.000\nb\n")
-    assert Subtitles.read(path).cues == [Cue(1, 2, "a"), Cue(3, 4, "b")]
+    assert Subtitles.read(path).cues == [Cue(1, 2, "Old: a"), Cue(3, 4, "b")]
     for content, cause in (
         (SRT.encode("cp1252"), "UTF-8"),
         (b"words", "cannot be read"),
@@ -89,8 +99,8 @@ def test_whisper_hears_each_part_of_the_speech_once_and_cues_have_one_speaker(tm
     monkeypatch.setattr(transcription, "load_whisper", lambda *_: whisper)
     source = write_video(tmp_path / "a.mkv", [scene()], sound=sound)
     people = [Person("A", [], [(0, 10), (65, 67)]), Person("B", [], [(10, 35)])]
-    cues = transcribe(Result("a.mkv", 70.0, [], [], source=source, people=people), "any").cues
-    assert heard == pytest.approx([27.1, 8.2, 2.6], abs=0.06)
+    cues = transcribe(Result("a.mkv", 67.0, [], [], source=source, people=people), "any").cues
+    assert heard == pytest.approx([27.1, 8.2, 2.3], abs=0.06) and cues[-1].end <= 67
     assert any(cue.end == 10 for cue in cues) and all(a.end <= b.start for a, b in pairwise(cues))
     assert all(len(lines := cue.text.split("\n")) <= 2 and max(map(len, lines)) <= 42 for cue in cues)
 
@@ -167,3 +177,9 @@ def test_the_reframed_video_is_vertical_and_shows_the_face(tmp_path):
         assert picture.shape == (1280, 720, 3) and container.streams.audio
     expected = scene((67, 120, 90), size=(135, 240))
     assert np.corrcoef(cv2.resize(picture, (135, 240)).ravel(), expected.ravel())[0, 1] > 0.85
+
+
+def test_reframing_refuses_an_existing_target_at_once(tmp_path, monkeypatch):
+    monkeypatch.setattr("sys.argv", ["reframe.py", "absent.mp4", str(tmp_path)])
+    with pytest.raises(SystemExit, match="exists"):
+        runpy.run_path(reframe.__file__, run_name="__main__")

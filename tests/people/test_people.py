@@ -1,6 +1,7 @@
 """People in real files, with the real models."""
 
 import json
+from dataclasses import replace
 
 import av
 import cv2
@@ -13,6 +14,8 @@ from pyannote.database.util import load_rttm
 from mmfuse_asd import InputError, Matcher, Person, Result, SpeakerDetector, Track
 from mmfuse_asd.people import networks
 from mmfuse_asd.people.diarization import read_rttm
+from mmfuse_asd.scoring import aligning
+from mmfuse_asd.scoring.agreement import LAGS
 from mmfuse_asd.video import read_audio
 from recipes.people.error import errors
 from recipes.small.footage import read_frames
@@ -174,3 +177,32 @@ def test_one_name_makes_one_person_unless_they_share_a_picture(result):
     result.rename({"A": "Ann", "C": "Ann"})
     assert result.people == [Person("Ann", ["0", "2"], [(0, 2)]), Person("B", ["1"], [])]
     assert [track.person for track in result.tracks] == ["Ann", "B", "Ann"]
+
+
+def test_a_name_that_is_anothers_letter_joins_nobody(result):
+    result.rename({"A": "B"})
+    assert [(person.id, person.tracks) for person in result.people] == [("B", ["0"]), ("A", ["1"]), ("C", ["2"])]
+
+
+def test_an_output_is_never_taken_for_the_video_and_no_other_video_is_replaced(tmp_path):
+    source = write_video(tmp_path / "a.mp4", [scene()])
+    original, result = source.read_bytes(), Result("a.mp4", 0.04, [], [], source=source)
+    for name in ("out/a.json", "out/a.mp4", "out/a.mp4"):
+        result.save(tmp_path / name)
+    loaded = Result.load(tmp_path / "out/a.json")
+    with pytest.raises(InputError, match="pass video="):
+        loaded.save(tmp_path / "a.png")
+    with pytest.raises(InputError, match="another video"):
+        replace(loaded, source=tmp_path / "out/a.mp4").save(source)
+    assert source.read_bytes() == original
+
+
+def test_a_face_a_little_off_the_shared_offset_is_still_in_sync(detector, tmp_path, monkeypatch):
+    def agreement(model, clips, start, seconds):
+        faces = [np.where(abs(LAGS - lag) < 0.03, peak, -2.0) for lag, peak in ((0, 12), (0.1, 6), (0.6, 6))]
+        return np.repeat(np.array(faces)[:, None], seconds, 1)
+
+    monkeypatch.setattr(aligning, "agreement", agreement)
+    pictures = [scene((55, 120, 50), (160, 120, 50), (265, 120, 50))] * 30
+    result = detector(write_video(tmp_path / "a.mkv", pictures, fps=5, sound=noise(6)), people=False)
+    assert [track.sync > 0.8 for track in result.tracks] == [True, True, False]
