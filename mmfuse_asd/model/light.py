@@ -268,7 +268,7 @@ def _other_view(maps: Tensor) -> Tensor:
 
 SMALL = ModelConfig(
     audio={"name": "logmel", "hidden": 128, "depth": 3, "augment": True},
-    face=None,
+    face={"name": "motion", "hidden": 96, "depth": 3, "augment": True},
     mouth={"name": "landmarks", "hidden": 128, "depth": 3, "augment": True},
     dim=48,
     depth=1,
@@ -276,9 +276,10 @@ SMALL = ModelConfig(
     ffn_dim=96,
     dropout=0.0,
     synchrony=True,
+    face_synchrony=True,
     head_dim=32,
     head_heads=2,
     head_ffn_dim=64,
-    modality_dropout={"audio": 0.15, "zeroed_audio": 0.10, "mouth": 0.05},
-    preprocessing=Preprocessing(frame_rate=25),
+    modality_dropout={"audio": 0.1, "zeroed_audio": 0.05, "face": 0.05, "mouth": 0.2},
+    preprocessing=Preprocessing(face_size=flow.SIDE, box_scale=1.1, frame_rate=25),
 )

@@ -145,7 +145,7 @@ class _Fit:
 
     def add(self, log_ratio: float) -> None:
         self.evidence = 0.6 * self.evidence + log_ratio  # One second alone can fit by chance.
-        own = 1 / (1 + math.exp(3 - self.evidence))
+        own = 1 / (1 + math.exp(4 - self.evidence))
         self.weighted += (own + 0.05) * own
         self.weight += own + 0.05
 

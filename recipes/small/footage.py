@@ -22,27 +22,14 @@ def read_frames(path: Path) -> list[np.ndarray]:
     return [frames[index].to_ndarray(format="rgb24") for index in nearest]
 
 
-def degrade(frames: Sequence[np.ndarray], rng: np.random.Generator) -> list[np.ndarray]:
-    """Make a face small, blurred, dim, skewed as if turned, and unsteady."""
-    height, width = frames[0].shape[:2]
-    side = 2 * round(np.exp(rng.uniform(np.log(36), np.log(110))))
-    size = (2 * round(side * width / height / 2), side)
-    corners = np.array([[-1, -1], [1, -1], [1, 1], [-1, 1]]) / 2
-    turn, roll = rng.uniform(-1, 1), rng.normal(0, 0.12)
-    moved = corners * [1 - 0.25 * abs(turn), 1] * (1 + 0.4 * turn * corners[:, :1] * [0, 1])
-    moved = moved @ [[np.cos(roll), np.sin(roll)], [-np.sin(roll), np.cos(roll)]] * [rng.choice([-1, 1]), 1]
-    sway = cv2.GaussianBlur(rng.normal(0, rng.uniform(0, 0.1), (len(frames), 2)), (1, 25), 4)
+def degrade(frames: Sequence[np.ndarray], smallest: int, rng: np.random.Generator) -> list[np.ndarray]:
+    """Make square frames smaller, blurred, dim and grainy."""
+    side = 2 * round(np.exp(rng.uniform(np.log(smallest), np.log(len(frames[0])))) / 2)
     tones = (rng.uniform(90, 255) * np.linspace(0, 1, 256) ** rng.uniform(0.7, 1.6)).astype(np.uint8)
-    blur = rng.uniform(0.1, 1.2)
-    degraded = []
-    for frame, shift in zip(frames, sway, strict=True):
-        warp = cv2.getPerspectiveTransform(
-            *(((points + 0.5) * size).astype("f") for points in (corners, moved + shift))
-        )
-        small = cv2.resize(frame, size, interpolation=cv2.INTER_AREA)
-        small = cv2.warpPerspective(small, warp, size, borderMode=cv2.BORDER_REPLICATE)
-        degraded.append(cv2.LUT(cv2.GaussianBlur(small, (0, 0), blur), tones))
-    return degraded
+    blur = rng.uniform(0.1, 0.9) + 0.3 * (len(frames[0]) / side - 1)
+    grain = rng.normal(0, 4 * rng.random() ** 2, (2 * side, side, 1)).repeat(3, 2).round().astype(np.int16)
+    small = (cv2.resize(cv2.GaussianBlur(frame, (0, 0), blur), (side, side)) for frame in frames)
+    return [cv2.add(cv2.LUT(frame, tones), grain[rng.integers(side) :][:side], dtype=cv2.CV_8U) for frame in small]
 
 
 def write_video(path: Path, frames: Sequence[np.ndarray], audio: np.ndarray, *, crf: int, bit_rate: int) -> None:

@@ -1,4 +1,4 @@
-"""Write the videos and labels that `small` is trained and validated on.
+"""Write the videos and labels that `small` is trained and validated on. Run lags.py first.
 
     python recipes/small/make_data.py DATA OUT
 
@@ -6,142 +6,139 @@ Speech is labelled by GRID's word times where they exist, and elsewhere by Siler
 """
 
 import argparse
-import csv
 import zlib
 from collections import defaultdict
-from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from pathlib import Path
+from typing import NamedTuple
 
+import acting
 import numpy as np
 from footage import RATE, SAMPLES_PER_FRAME, degrade, read_frames, write_video
+from recordings import Recording, read_rows, recordings, write_rows
 from silero_vad import get_speech_timestamps_sequence, load_silero_vad
 
+from mmfuse_asd.data.ava import COLUMNS
 from mmfuse_asd.preprocessing import SAMPLE_RATE
 from mmfuse_asd.training.augment import mix
 from mmfuse_asd.video import read_audio
 
-HELD_OUT = {"h02", "h06", "h10", "h14", "h18", "h24", "h29", "h30", "h35", "s23", "s24", "s25", "s27", "s30", "s33"}
-DEGRADED_COPIES = 3
+LOOKS = ("clean", "poor", "turned")
 # As in AVA, a breath within a sentence is still speaking.
 LONGEST_PAUSE_MS = 400
+# Below this in lags.csv, a training clip shows someone else or is far out of sync.
+LEAST_FIT = 0.03
+LONGEST_VALIDATION = 6 * RATE
 
 
-@dataclass
-class Recording:
-    name: str
-    path: Path
+class Voice(NamedTuple):
+    """A recording's sound, brought into sync, and the spans of its speech in seconds."""
+
     audio: np.ndarray
     speech: list[tuple[float, float]]
 
-    @property
-    def corpus(self) -> str:
-        return self.name.split("/")[0]
 
-    @property
-    def speaker(self) -> str:
-        return self.name.split("/")[1]
-
-
-def read_rows(path: Path) -> list[dict[str, str]]:
-    with path.open(newline="", encoding="utf-8") as file:
-        return list(csv.DictReader(file))
-
-
-def recordings(data: Path) -> Iterator[Recording]:
-    """Yield each recording with its sound brought into sync."""
-    vad = load_silero_vad(sequence=True)
-    lags = {row["clip"]: float(row["audio_lag_frames"]) for row in read_rows(Path(__file__).with_name("lags.csv"))}
-    words = defaultdict(list)
+def voices(data: Path, lags: dict[Recording, float]) -> dict[Recording, Voice]:
+    vad, words, found = load_silero_vad(sequence=True), defaultdict(list), {}
     for row in read_rows(data / "grid" / "words.csv"):
         words[f"grid/{row['clip']}"] += [float(row["start"]), float(row["end"])]
-    paths = sorted([*data.glob("grid/*/*.mp4"), *data.glob("hdtf/*/*.mp4")])
-    # More of this one speaker adds time and nothing else.
-    spare = {path for path in paths[::2] if path.parent.name == "s1"}
-    for path in (path for path in paths if path not in spare):
-        name = path.relative_to(data).with_suffix("").as_posix()
-        lag = round(lags.get(name, 0) * SAMPLES_PER_FRAME)
-        audio = np.pad(read_audio(path), (max(-lag, 0), SAMPLES_PER_FRAME + max(lag, 0)))[max(lag, 0) :]
-        if name in words:
-            speech = [(min(words[name]), max(words[name]))]
+    for recording, frames in lags.items():
+        lag = round(frames * SAMPLES_PER_FRAME)
+        audio = np.pad(read_audio(recording.path), (max(-lag, 0), 4 * SAMPLES_PER_FRAME + max(lag, 0)))[max(lag, 0) :]
+        if times := words.get(recording.name):
+            speech = [(min(times), max(times))]
         else:
-            found = get_speech_timestamps_sequence(audio, vad, min_silence_duration_ms=LONGEST_PAUSE_MS)
-            speech = [(span["start"] / SAMPLE_RATE, span["end"] / SAMPLE_RATE) for span in found]
-        yield Recording(name, path, audio, speech)
+            spans = get_speech_timestamps_sequence(audio, vad, min_silence_duration_ms=LONGEST_PAUSE_MS)
+            speech = [(span["start"] / SAMPLE_RATE, span["end"] / SAMPLE_RATE) for span in spans]
+        found[recording] = Voice(audio, speech)
+    return found
 
 
-class Sets:
-    """Collects videos and their labels into named sets."""
-
-    def __init__(self, out: Path) -> None:
-        self.out = out
-        self.rows: dict[str, list[tuple]] = defaultdict(list)
-
-    def add(
-        self, set_name: str, name: str, copy: int, frames: list, audio: np.ndarray, speech: Sequence[tuple] = ()
-    ) -> None:
-        """Copy 0 keeps its picture; each other copy is degraded in its own way."""
-        video_id = f"{name}-{copy}"
-        rng = np.random.default_rng(zlib.crc32(video_id.encode()))
-        path = self.out / "videos" / f"{video_id}.mp4"
-        frames, crf = (degrade(frames, rng), int(rng.integers(20, 33))) if copy else (frames, 16)
-        # Drawn apart from the picture's quality, or poor sound would seem to belong to a poor picture.
-        write_video(path, frames, audio, crf=crf, bit_rate=int(rng.integers(12_000, 48_000)))
-        self.rows[set_name] += [(video_id, "", "", "NOT_SPEAKING"), *((video_id, *s, "SPEAKING") for s in speech)]
-
-    def write_labels(self) -> None:
-        for name, rows in self.rows.items():
-            with (self.out / f"{name}.csv").open("w", newline="", encoding="utf-8") as file:
-                csv.writer(file).writerows([("video_id", "start", "end", "label"), *rows])
+def copies(recording: Recording, index: int) -> list[tuple[str, str]]:
+    """Return the voice and the look of each video to make. The more there is of a speaker, the fewer."""
+    if recording.held_out:
+        return [(voice, look) for voice in ("own", "other") for look in LOOKS]
+    if recording.speaker in ("s1", "id00019"):
+        return [("own", LOOKS[index % 3])]
+    return [("own", look) for look in (("clean", LOOKS[1 + index % 2]) if recording.corpus == "voxceleb" else LOOKS)]
 
 
-def add_validation(sets: Sets, held_out: list[Recording]) -> None:
-    """Build both tests from unseen speakers: own voice, another's voice, both at once, and a listener."""
-    rng, crosstalk = np.random.default_rng(0), np.random.default_rng(1)
-    for own in held_out:
-        frames = lit_frames(own.path)
-        others = [other for other in held_out if other.speaker != own.speaker and other.corpus == own.corpus]
-        talkers = [other for other in held_out if other.speaker != own.speaker and other.corpus == "hdtf"]
-        for copy in range(1 + DEGRADED_COPIES):
-            late = int(rng.uniform(-2, 2) * SAMPLES_PER_FRAME)
-            speech = [(max(start + late / SAMPLE_RATE, 0), end + late / SAMPLE_RATE) for start, end in own.speech]
-            sets.add("validation", f"own/{own.name}", copy, frames, np.roll(own.audio, late), speech)
-            sets.add("validation", f"other/{own.name}", copy, frames, others[rng.integers(len(others))].audio)
-            if own.corpus == "hdtf" and copy < 2:
-                rival = np.resize(others[crosstalk.integers(len(others))].audio, len(own.audio))
-                audio = mix(own.audio, rival, crosstalk.uniform(-6, 3))
-                sets.add("validation", f"crosstalk/{own.name}", copy, frames, audio / np.abs(audio).max(), own.speech)
-            # Neither corpus has listeners. GRID's are the frames after the sentence, to and fro; HDTF's are stills.
-            quiet = frames[min(round(own.speech[-1][1] * RATE) + 2, len(frames) - 2) :]
-            quiet = quiet + quiet[::-1] if own.corpus == "grid" else [frames[rng.integers(len(frames))]]
-            listener = [quiet[index % len(quiet)] for index in range(len(frames))]
-            sets.add("validation", f"listener/{own.name}", copy, listener, talkers[rng.integers(len(talkers))].audio)
+def talk_and_listen(
+    take: acting.Take, own: Voice, other: np.ndarray, rng: np.random.Generator
+) -> tuple[acting.Take, np.ndarray, np.ndarray]:
+    """Return the take with a stretch of listening to ``other`` before or after it, its sound and its labels."""
+    times = np.arange(len(take)) / RATE
+    labels = np.any([(start <= times) & (times < end) for start, end in [(0, 0), *own.speech]], 0)
+    audio = np.resize(own.audio, len(take) * SAMPLES_PER_FRAME)
+    count = min(len(take), round(rng.uniform(1.2, 3) * RATE))
+    heard = mix(audio, np.resize(other, len(audio)), rng.uniform(-3, 6)) - audio
+    heard, silent = heard[: count * SAMPLES_PER_FRAME], np.zeros(count, bool)
+    # The head retraces its way, so that there is no jump.
+    if rng.random() < 0.5:
+        return take + acting.listening(take[::-1][:count], rng), np.r_[audio, heard], np.r_[labels, silent]
+    return acting.listening(take[:count], rng)[::-1] + take, np.r_[heard, audio], np.r_[silent, labels]
 
 
-def lit_frames(path: Path) -> list[np.ndarray]:
-    """A few HDTF clips end in black frames."""
-    frames = read_frames(path)
-    while frames[-1].mean() < 2:
-        frames.pop()
-    return frames
+def write(out: Path, video_id: str, take: acting.Take, audio: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Write a take with the look that ends its id, and return its boxes."""
+    look = video_id.rsplit("-", 1)[1]
+    if look == "turned" or rng.random() < 0.3:
+        take = acting.turned(take, np.radians(rng.uniform(50, 80)) if look == "turned" else None, rng)
+    if look == "poor" and rng.random() < 0.3:
+        take = acting.covered(take, rng)
+    frames = take.frames if look == "clean" else degrade(take.frames, 48 if look == "poor" else 80, rng)
+    # The sound's quality is drawn apart from the picture's, or poor sound would seem to belong to a poor picture.
+    crf, bit_rate = int(rng.integers(14, 25 if look == "clean" else 29)), int(rng.integers(16_000, 48_000))
+    write_video(
+        out / "videos" / f"{video_id}.mp4", frames, audio / max(1, abs(audio).max()), crf=crf, bit_rate=bit_rate
+    )
+    jitter = rng.uniform(0.002, 0.02) * (rng.random() < (0.7 if look == "turned" else 0.3))
+    return acting.boxes(take, jitter, rng)
+
+
+def make_copies(recording: Recording, index: int, sounds: dict[Recording, Voice], out: Path) -> None:
+    """Write the videos of one recording, and last of all their labels, which show that it is done."""
+    set_name = "validation" if recording.held_out else recording.corpus
+    path = out / "labels" / set_name / f"{recording.name.replace('/', '-')}.csv"
+    meshes = recording.meshes(out)
+    if path.exists() or not len(seen := np.flatnonzero(np.isfinite(meshes).all((1, 2)))):
+        return
+    length = min(seen[-1] + 1, LONGEST_VALIDATION) if recording.held_out else seen[-1] + 1
+    frames, rows = read_frames(recording.path), []
+    rng = np.random.default_rng(zlib.crc32(recording.name.encode()))
+    others = [
+        voice.audio
+        for other, voice in sounds.items()
+        if other.held_out == recording.held_out and other.speaker != recording.speaker and other.corpus != "grid"
+    ]
+    for voice, look in copies(recording, index):
+        take, own = acting.framed(frames, meshes, rng)[:length], sounds[recording]
+        other, rival = (others[choice] for choice in rng.integers(len(others), size=2))
+        if voice == "other":
+            take = take[: 3 * RATE]
+            audio, labels = other, np.zeros(len(take), bool)
+        else:
+            if recording.held_out and rng.random() < 0.25:
+                own = own._replace(audio=mix(own.audio, np.resize(rival, len(own.audio)), rng.uniform(-3, 6)))
+            take, audio, labels = talk_and_listen(take, own, other, rng)
+        if recording.held_out:
+            audio = np.roll(audio, int(rng.uniform(-2, 2) * SAMPLES_PER_FRAME))
+        video_id = f"{recording.name}-{voice}-{look}"
+        for frame, (box, label) in enumerate(zip(write(out, video_id, take, audio, rng), labels, strict=True)):
+            name = "SPEAKING_AUDIBLE" if label else "NOT_SPEAKING"
+            rows.append((video_id, frame / RATE, *box.astype(float).round(5), name, video_id))
+    write_rows(path, [COLUMNS, *rows])
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
-    parser.add_argument("data", type=Path, help="the folder that holds grid/ and hdtf/")
+    parser.add_argument("data", type=Path, help="the folder that holds grid/, hdtf/ and voxceleb/")
     parser.add_argument("out", type=Path)
     arguments = parser.parse_args()
-    sets, held_out = Sets(arguments.out), []
-    for index, recording in enumerate(recordings(arguments.data)):
-        if recording.speaker in HELD_OUT:
-            held_out.append(recording)
-            continue
-        frames = lit_frames(recording.path)
-        set_name = "s1" if recording.speaker == "s1" else recording.corpus
-        for copy in [index % 2] if set_name == "s1" else range(1 + DEGRADED_COPIES):
-            sets.add(set_name, recording.name, copy, frames, recording.audio, recording.speech)
-    add_validation(sets, held_out)
-    sets.write_labels()
+    rows = {row["clip"]: row for row in read_rows(arguments.out / "lags.csv")}
+    usable = [r for r in recordings(arguments.data) if r.held_out or float(rows[r.name]["fit"]) >= LEAST_FIT]
+    sounds = voices(arguments.data, {r: float(rows[r.name]["audio_lag_frames"]) for r in usable})
+    for index, recording in enumerate(usable):
+        make_copies(recording, index, sounds, arguments.out)
 
 
 if __name__ == "__main__":

@@ -16,7 +16,7 @@ PARTLY = {
     "black-frames.mp4": (67, "blank from 1.2 to 1.5 s"),
     "cut-short.mkv": (None, "though the file states"),
 }
-# A known weakness of `small`, which its model card lists.
+# The hardest cases, which have a test of their own.
 SENSITIVE = ("15fps.mp4", "60fps.mp4")
 
 
@@ -46,9 +46,6 @@ def assert_same_scores(track, reference, name):
     assert ((track.speaking >= 0.5) == (expected >= 0.5)).mean() > 0.95, name
 
 
-@pytest.mark.xfail(
-    raises=AssertionError, reason="compressed anew, the turn ends 0.2 s earlier: a mean difference of 0.056"
-)
 @pytest.mark.parametrize("name", SENSITIVE)
 def test_scores_survive_lossy_conversion_to_another_rate(cases, detector, name):
     assert_same_scores(detector(cases / "same" / name).tracks[0], detector(cases / "reference.mp4").tracks[0], name)

@@ -7,11 +7,14 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from stores import write_store
 
 from mmfuse_asd import ROAMASD
 from mmfuse_asd.model import ModelConfig
 from mmfuse_asd.model.storage import find_model
 from mmfuse_asd.scoring import score_clips
+from mmfuse_asd.training.config import load_config
+from mmfuse_asd.training.run import train
 from mmfuse_asd.video import read_audio, read_tracks
 
 
@@ -31,31 +34,62 @@ def test_the_weights_are_the_small_preset_and_fit_the_wheel():
 
 
 def test_the_voice_test(measure, data_dir, tmp_path):
-    figures = measure.voice_test(data_dir, tmp_path, "small", ("own voice", "other voice"))
+    figures = measure.voice_test(data_dir, tmp_path, sounds=("own voice", "other voice"))
     assert figures["AUC"] >= 0.95
     assert figures["own voice"] >= 0.80
     assert figures["other voice"] <= 0.10
 
 
 def test_the_scene_test(measure, data_dir, tmp_path):
-    figures = measure.scene_test(data_dir, tmp_path, "small")
+    figures = measure.scene_test(data_dir, tmp_path, ["--raw"])
     assert figures["AUC"] >= 0.95
-    assert figures["balanced accuracy"] == pytest.approx(0.879, abs=0.01)  # As the model card reports it.
+    assert figures["balanced accuracy"] == pytest.approx(0.883, abs=0.01)  # As the model card reports it.
     with (tmp_path / "scenes" / "panel.csv").open(newline="") as file:
         photograph = [float(score) for *_, name, score in csv.reader(file) if name == "panel:5"]
     assert max(photograph) < 0.5
 
 
-@pytest.mark.parametrize("name", ["h02", "h18", "h30"])
-def test_an_unseen_speaker_needs_a_voice_and_moving_lips_in_view(data_dir, name):
-    model = ROAMASD.from_pretrained("small")
-    (track,) = read_tracks(data_dir / "hdtf" / name / "1.mp4", model.config.preprocessing)
-    clip = track.clip
-    music = [read_audio(path) for path in sorted((data_dir / "noise" / "music").glob("*.ogg"))]
-    silence, *over_music = (replace(clip, audio=np.resize(a, len(clip.audio))) for a in [clip.audio * 0, *music])
-    photograph = replace(clip, landmarks=clip.landmarks[[40] * len(clip)])
-    own, *never = score_clips(model, [clip, silence, photograph, replace(clip, landmarks=None)])
-    assert (own >= 0.5).mean() > 0.8
-    assert np.max(never) < 0.5
-    # Music sometimes passes for a voice: the model card reports 3% of the frames.
-    assert np.mean(np.array(score_clips(model, over_music)) >= 0.5) < 0.05
+@pytest.fixture(scope="module")
+def talkers(data_dir):
+    """Eight seconds each of speakers that `small` was not trained on."""
+    rule = ModelConfig.preset("small").preprocessing
+    tracks = (next(read_tracks(data_dir / "hdtf" / name / "1.mp4", rule)) for name in ("h02", "h18", "h30", "h06"))
+    return [track.clip.frames(slice(200)).with_audio_between(0, 8) for track in tracks]
+
+
+def still(clip):
+    return replace(clip.frames(np.full(len(clip), 40)), times=clip.times)
+
+
+def assert_needs_its_voice_and_moving_lips(model, clip, other, data_dir):
+    def called(*clips):
+        return np.mean(np.array(score_clips(model, clips)) >= 0.5)
+
+    def over(audio):
+        return replace(clip, audio=np.resize(audio, len(clip.audio)))
+
+    wall = np.random.default_rng(0).normal(120, 2, clip.face.shape).astype(np.uint8)
+    assert called(clip) > 0.8
+    assert called(replace(clip, landmarks=None)) > 0.8
+    assert not called(over(0 * clip.audio), still(clip), replace(clip, face=wall, landmarks=None))
+    assert not called(replace(clip, face=None, landmarks=None))
+    assert called(over(other.audio)) < 0.1
+    assert called(*(over(read_audio(path)) for path in (data_dir / "noise" / "music").glob("*.ogg"))) < 0.01
+
+
+@pytest.mark.parametrize("index", range(3))
+def test_an_unseen_speaker_needs_their_voice_and_moving_lips_but_no_mesh(data_dir, talkers, index):
+    assert_needs_its_voice_and_moving_lips(ROAMASD.from_pretrained("small"), talkers[index], talkers[3], data_dir)
+
+
+def test_fine_tuning_on_three_short_videos_keeps_what_the_model_knew(data_dir, talkers, tmp_path):
+    model, (unseen, *seen) = ROAMASD.from_pretrained("small"), talkers
+    videos = {
+        str(index): [(clip, np.ones(len(clip))), (still(clip), np.zeros(len(clip)))] for index, clip in enumerate(seen)
+    }
+    write_store(tmp_path / "stores" / "train", model.config.preprocessing, videos)
+    # Without validation the last weights are kept, however bad.
+    train(load_config("finetune", [f"root={tmp_path}", "validation=null", "accelerator=cpu"]), tmp_path / "run")
+    tuned = ROAMASD.from_pretrained(tmp_path / "run")
+    assert not np.allclose(score_clips(tuned, [unseen]), score_clips(model, [unseen]), atol=1e-4)
+    assert_needs_its_voice_and_moving_lips(tuned, unseen, seen[0], data_dir)
