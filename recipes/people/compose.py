@@ -1,9 +1,10 @@
 """Compose edited programmes, whose people and turns are known, from single talking faces.
 
-usage: python -m recipes.people.compose DATA OUT [COUNT]
+usage: python -m recipes.people.compose DATA LAGS.csv OUT
 
-DATA has grid/, hdtf/, voxceleb/ and noise/, as for the `small` model. Each programme has wide shots, close-ups from two
-cameras and reaction shots, and some have a narrator or an interlude of music. OUT gets N.mp4, and the truth as N.json.
+DATA has grid/, hdtf/, voxceleb/ and noise/, as for the `small` model, and recipes/small/lags.py writes LAGS.csv. Each
+programme has wide shots, close-ups from two cameras and reaction shots, and some have a narrator or an interlude of
+music. OUT gets N.mp4, and the truth as N.json.
 """
 
 import csv
@@ -20,9 +21,7 @@ from mmfuse_asd.people.networks import TICK, speech_probabilities
 from mmfuse_asd.video import read_audio
 from recipes.small.footage import RATE, SAMPLES_PER_FRAME, read_frames, write_video
 
-WIDTH, HEIGHT, LONGEST = 480, 224, 30 * RATE
-with (Path(__file__).parents[1] / "small" / "lags.csv").open() as file:
-    LAGS = {row["clip"]: float(row["audio_lag_frames"]) for row in csv.DictReader(file)}
+COUNT, WIDTH, HEIGHT, LONGEST = 40, 480, 224, 30 * RATE
 
 
 def occasions(data):
@@ -35,11 +34,11 @@ def occasions(data):
     return {corpus: [list(days.values()) for days in people.values()] for corpus, people in found.items()}
 
 
-def footage(paths, data, rng):
+def footage(paths, data, lags, rng):
     """Return up to 14 s of one person's speech as square pictures and sound, and the frames at which a clip ends."""
     frames, sounds, ends = [], [], []
     for path in rng.permutation(paths):
-        lag = round(LAGS.get(path.relative_to(data).with_suffix("").as_posix(), 0) * SAMPLES_PER_FRAME)
+        lag = round(lags.get(path.relative_to(data).with_suffix("").as_posix(), 0) * SAMPLES_PER_FRAME)
         audio, pictures = np.roll(read_audio(path), -lag), read_frames(path)
         spoken = np.flatnonzero(speech_probabilities(audio) > 0.5) * TICK // SAMPLES_PER_FRAME
         first, last = spoken[0], min(spoken[-1], len(pictures), spoken[0] + 14 * RATE - len(frames))
@@ -125,16 +124,18 @@ def soundtrack(cast, speaker, source, bed, rng):
     return (fftconvolve(sound.ravel(), echo)[: sound.size] + level * bed).astype(np.float32)
 
 
-def main(data, out, count):
+def main(data, lag_table, out):
+    with lag_table.open() as file:
+        lags = {row["clip"]: float(row["audio_lag_frames"]) for row in csv.DictReader(file)}
     corpora, beds = occasions(data), sorted(data.glob("noise/*/*.ogg"))
     corpora["grid"] = [days for days in corpora["grid"] if len(days[0]) > 1]
-    for number in range(count):
+    for number in range(COUNT):
         rng = np.random.default_rng(number)
         people = corpora[("voxceleb", "hdtf", "voxceleb", "hdtf", "grid")[number % 5]]
         seen, narrator = int(rng.integers(2, 5)), number % 4 == 3
         weights = np.array([min(sum(map(len, days)), 5) for days in people])
         chosen = [people[n] for n in rng.choice(len(people), seen + narrator, replace=False, p=weights / weights.sum())]
-        cast = [footage(days[rng.integers(len(days))], data, rng) for days in chosen]
+        cast = [footage(days[rng.integers(len(days))], data, lags, rng) for days in chosen]
         speaker, source = dialogue(cast, number % 3 == 0, rng)
         pictures, shots = film(cast, seen, speaker, source, rng)
         sound = soundtrack(cast, speaker, source, read_audio(rng.choice(beds)), rng)
@@ -143,6 +144,6 @@ def main(data, out, count):
 
 
 if __name__ == "__main__":
-    if len(sys.argv) not in (3, 4):
+    if len(sys.argv) != 4:
         sys.exit(__doc__)
-    main(Path(sys.argv[1]), Path(sys.argv[2]), int(sys.argv[3]) if sys.argv[3:] else 40)
+    main(*map(Path, sys.argv[1:]))
