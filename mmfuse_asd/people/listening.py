@@ -80,7 +80,8 @@ class Listener:
             self._cut(min(ticks, self._block), last=ticks <= self._block)
             if self.thorough and self._waiting:
                 utterances, sounds = zip(*self._waiting, strict=True)
-                for utterance, voice in zip(utterances, self._voices.vectors(sounds), strict=True):
+                voices = self._voices.vectors([sound.astype(np.float32) for sound in sounds])
+                for utterance, voice in zip(utterances, voices, strict=True):
                     utterance.voice = voice
                 voiced += utterances
                 self._waiting.clear()
@@ -119,7 +120,7 @@ class Listener:
             track = names[labels[low]] if labels[low] != UNSEEN else None
             utterance = Utterance(round(origin + low * STEP, 3), round(origin + high * STEP, 3), track, faces)
             self.utterances.append(utterance)
-            sound = ticks[low:high].flatten()
+            sound = ticks[low:high].ravel().astype(np.float16)  # It may wait for long.
             if utterance.seconds >= SHORTEST_VOICE and sound.any() and self._sampled[track] < VOICES_PER_TRACK:
                 self._sampled[track] += track is not None
                 self._waiting.append((utterance, sound))

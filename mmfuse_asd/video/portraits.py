@@ -13,8 +13,9 @@ WIDTH, HEIGHT = 224, 256
 # Where the middle of the eyes and of the mouth lie, as x + iy. The square FACE is then aligned as ArcFace's input is.
 EYES, MOUTH = 112 + 99.6j, 112 + 140.3j
 FACE = np.s_[48:160, 56:168]
-# Seconds between a track's first portraits. Each later one comes when the track is twice as old.
-SOONEST = 0.4
+# Seconds between a track's first portraits. Each later one comes when the track is twice as old, until one is
+# this late.
+SOONEST, LAST = 0.4, 10.0
 
 
 class Portrait(NamedTuple):
@@ -43,7 +44,7 @@ def due_portraits(track: Sightings, pictures: Sequence[Picture]) -> list[Portrai
     faces, taken = dict(zip(track.times, track.faces, strict=True)), []
     for picture in pictures:
         first, last = track.portrayed or (picture.time, -np.inf)
-        if picture.time in faces and picture.time - last >= max(SOONEST, last - first):
+        if last - first < LAST and picture.time in faces and picture.time - last >= max(SOONEST, last - first):
             track.portrayed = first, picture.time
             taken.append(portrait(picture, faces[picture.time]))
     return taken
