@@ -105,7 +105,9 @@ class Listener:
     def _cut(self, count: int, *, last: bool) -> None:
         origin, total = self.position - MARGIN * STEP, count + 2 * MARGIN
         samples, _ = self._sound.read(origin, origin + total * STEP)
-        ticks = np.pad(samples, (0, max(0, total * TICK - len(samples))))[: total * TICK].reshape(total, TICK)
+        if len(samples) < total * TICK:
+            samples = np.pad(samples, (0, total * TICK - len(samples)))
+        ticks = samples[: total * TICK].reshape(total, TICK)
         names, scores = list(self._parts), self._scores(origin + (np.arange(total) + 0.5) * STEP)
         speaking = scores >= 0
         labels = np.where(speaking.sum(0) == 1, np.arange(len(names)) @ speaking, NOBODY)
@@ -149,7 +151,7 @@ class Listener:
 
     def _has_other_sound(self, ticks: np.ndarray, on_screen: np.ndarray) -> bool:
         """Whether, away from the faces' turns, something rises over the background for a third of a second."""
-        decibels = 10 * np.log10(np.square(ticks).mean(1) + 1e-10)
+        decibels = 10 * np.log10(np.einsum("ts,ts->t", ticks, ticks) / TICK + 1e-10)
         if on_screen.any():
             self._speech_level = np.percentile(decibels[on_screen], 75)
         loud = decibels > max(np.percentile(decibels, 10) + 4, self._speech_level - 25, -70)
