@@ -23,7 +23,7 @@ from mmfuse_asd.training.module import Training
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 from stores import random_store
 
-RECIPES = Path(__file__).parents[1] / "recipes"
+RECIPES = {"paper": "paper", "small": Path(__file__).parents[1] / "recipes" / "small" / "train.yaml"}
 BATCHES = 40
 
 
@@ -46,7 +46,7 @@ def measure(folder, preset, name, lengths):
     model = ModelConfig.preset(preset)
     store = random_store(folder / name, model.preprocessing, lengths)
     settings = [f"train={store.folder}", "repeats=null", f"augment.noise={folder}"]
-    config = load_config(RECIPES / preset / "train.yaml", settings)
+    config = load_config(RECIPES[preset], settings)
     batches = Batches(config, model)
     print(f"{preset}, {name}: loader {rate(batches.__getitem__, range(BATCHES))}")
     if preset == "small":
