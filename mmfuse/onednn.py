@@ -55,11 +55,11 @@ class Linear(nn.Linear):
         return _on_round_rows(lambda rows: _Product.apply(rows, self.weight, self.bias), x)
 
     def gains(self, x: Tensor) -> bool:
-        if not (IS_FASTER and can_read(x) and takes(x)) or torch.jit.is_tracing():
+        if not (IS_FASTER and can_read(x) and x.numel() >= FEWEST_ROWS * self.in_features) or torch.jit.is_tracing():
             return False
         # Sharded and quantised weights are subclasses, with products of their own.
-        plain = type(self.weight) is nn.Parameter and takes(self.weight) and compute_dtype(x) == x.dtype
-        return plain and self.weight.numel() >= FEWEST_WEIGHTS and x.numel() >= FEWEST_ROWS * self.in_features
+        plain = type(self.weight) is nn.Parameter and takes(self.weight) and takes(x) and compute_dtype(x) == x.dtype
+        return plain and self.weight.numel() >= FEWEST_WEIGHTS
 
 
 class Chain(nn.Sequential):

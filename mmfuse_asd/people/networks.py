@@ -15,6 +15,7 @@ from torch.nn import functional
 from mmfuse_asd.model.encoders.logmel import LogMel
 from mmfuse_asd.preprocessing import SAMPLE_RATE
 from mmfuse_asd.video.model_files import MEDIAPIPE, SILHOUETTE, Wheel, model_bytes
+from mmfuse_asd.video.networks import networks
 
 #: Samples for each probability of speech.
 TICK = 512
@@ -37,6 +38,7 @@ _in_use = threading.Lock()
 
 @cache
 def silhouette_network() -> Interpreter:
+    networks()  # It keeps LiteRT's announcement of its back end off stderr.
     network = Interpreter(
         model_content=model_bytes(SILHOUETTE, MEDIAPIPE._replace(otherwise=_OTHERWISE)), num_threads=1
     )

@@ -15,7 +15,7 @@ from mmfuse_asd.evaluation.evaluate import check
 from mmfuse_asd.model import ROAMASD, ModelConfig
 from mmfuse_asd.training.batches import Batches
 from mmfuse_asd.training.config import TrainConfig
-from mmfuse_asd.training.folder import CHECKPOINT, CheckpointFiles, claim
+from mmfuse_asd.training.folder import CHECKPOINT, CheckpointFiles, claim, earlier_small
 from mmfuse_asd.training.module import Training, log
 
 
@@ -37,7 +37,9 @@ def train(
         callbacks: Lightning's.
     """
     out = Path(out).expanduser()
-    model = _build_model(config)
+    checkpoint = out / CHECKPOINT if resume and (out / CHECKPOINT).exists() else None
+    earlier = earlier_small(checkpoint, config) if checkpoint else None
+    model = _build_model(config, earlier)
     batches = Batches(config, model.config)
     validation = Store(config.locate(config.validation)) if config.validation else None
     if validation is not None:
@@ -65,7 +67,7 @@ def train(
                 use_distributed_sampler=False,
                 logger=list(loggers) or False,
                 callbacks=[Claim(), *callbacks],
-                plugins=[CheckpointFiles()],
+                plugins=[CheckpointFiles(earlier_small=earlier is not None)],
                 enable_checkpointing=False,
                 enable_progress_bar=False,
                 enable_model_summary=False,
@@ -73,16 +75,17 @@ def train(
             )
         except MisconfigurationException as error:
             raise InputError(str(error)) from error
-        checkpoint = out / CHECKPOINT if resume and (out / CHECKPOINT).exists() else None
         trainer.fit(module, ckpt_path=checkpoint, weights_only=True)
         if trainer.is_global_zero:
             _conclude(module.history)
     return module.history
 
 
-def _build_model(config: TrainConfig) -> ROAMASD:
+def _build_model(config: TrainConfig, earlier: ModelConfig | None) -> ROAMASD:
     torch.manual_seed(config.seed)
-    if config.start_from:
+    if earlier is not None:  # Its weights come from the checkpoint.
+        model = ROAMASD(earlier)
+    elif config.start_from:
         model = ROAMASD.from_pretrained(config.start_from, **config.model)
     else:
         model = ROAMASD(ModelConfig.preset(config.preset or "paper", **config.model))

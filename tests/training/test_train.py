@@ -162,6 +162,24 @@ def test_a_run_of_format_1_resumes(tmp_path):
     assert [row["step"] for row in history] == [2, 4]
 
 
+@pytest.mark.parametrize("source", ["preset", "start_from"])
+def test_a_run_that_began_with_the_small_of_format_1_resumes_as_that_model(tmp_path, source):
+    run = shutil.copytree(HERE / "run_format_1", tmp_path / "run")
+    random_store(tmp_path / "store", LIGHT.preprocessing)
+    # The stored run spells its model out. Here it leaves to the name what has since changed its meaning.
+    settings = yaml.safe_load((run / "train.yaml").read_text()) | {source: "small"}
+    del (
+        settings["model"]["face"],
+        settings["model"]["modality_dropout"],
+        settings["model"]["preprocessing"]["box_scale"],
+    )
+    (run / "train.yaml").write_text(yaml.safe_dump(settings))
+    for _ in range(2):  # The second time, its checkpoint has today's format.
+        history = train(load_config(run / "train.yaml", [f"root={tmp_path}"]), run, resume=True)
+        assert [row["step"] for row in history] == [2, 4]
+    assert ROAMASD.from_pretrained(run).config.face is None
+
+
 def test_fine_tuning_starts_from_the_saved_weights(tmp_path, store):
     start = ROAMASD(LIGHT)
     start.calibration.copy_(torch.tensor([3.0, 1.0]))
