@@ -3,7 +3,7 @@
 import math
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from itertools import count, pairwise, product
+from itertools import chain, count, pairwise, product
 from string import ascii_uppercase
 
 import numpy as np
@@ -33,6 +33,8 @@ SHORTEST_UNATTRIBUTED = 0.5
 # The log-odds by which a photograph must fit its person, and fit them better than anyone else.
 RECOGNISED = 2.0
 LIVE_BATCH = 8
+# A live session looks for a face among so many people, those seen last, so that its frames never get slower.
+LIVE_PEOPLE = 32
 
 
 class Cast:
@@ -61,6 +63,7 @@ class Cast:
         self._voices = Matcher(np.array, 0.4) if diarization else voices or VOICES
         self._listener = Listener(self._voices, live=live)
         self._settled: list[Group] = []
+        self._live, self._gone = live, list[Group]()
         # A group of its own for each track that is not settled, and those of them that have ended.
         self._recent: dict[str, Group] = {}
         self._ended: set[str] = set()
@@ -107,6 +110,10 @@ class Cast:
             for name in over:
                 del self._recent[name], self._last[name]
             self._ended.difference_update(over)
+            if self._live and len(self._settled) > LIVE_PEOPLE:
+                self._settled.sort(key=lambda group: max(self._seen[name][-1][1] for name in group.tracks))
+                self._gone += self._settled[:-LIVE_PEOPLE]
+                del self._settled[:-LIVE_PEOPLE]
 
     def flush(self, until: float | None = None) -> None:
         """Listen to all that has come, or up to the end of a video."""
@@ -122,7 +129,7 @@ class Cast:
 
     def people(self, end: float = math.inf) -> tuple[list[Person], list[Span]]:
         """Return the people, and the speech that is none of theirs, up to a time."""
-        groups = self._joined(list(self._last))
+        groups = sorted(self._gone + self._joined(list(self._last)), key=lambda group: group.first)
         if self._diarization:
             return self._given_people(self._diarization, groups), []
         utterances = self._listener.utterances
@@ -174,7 +181,8 @@ class Cast:
     def _add_voices(self, utterances: Sequence[Utterance]) -> None:
         for utterance in utterances:
             if utterance.track is not None:
-                own = self._recent.get(utterance.track) or next(g for g in self._settled if utterance.track in g.tracks)
+                earlier = (group for group in chain(self._settled, self._gone) if utterance.track in group.tracks)
+                own = self._recent.get(utterance.track) or next(earlier)
                 own.voice += voice_of(utterance)
 
     def _over(self) -> list[str]:

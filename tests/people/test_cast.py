@@ -7,6 +7,7 @@ from hypothesis import strategies as st
 
 from mmfuse_asd import Matcher, Track
 from mmfuse_asd.media.sound import Sound
+from mmfuse_asd.people import cast as cast_module
 from mmfuse_asd.people import listening
 from mmfuse_asd.people.cast import Cast
 from mmfuse_asd.people.diarization import Diarization
@@ -121,6 +122,21 @@ def test_the_work_grows_in_proportion_to_the_shots(monkeypatch):
         assert [len(person.tracks) for person in people.values()] == [len(range(n, count, 3)) for n in range(3)]
         totals.append(sum(pairs) - sum(totals))
     assert totals[1] < 3.6 * totals[0]
+
+
+def test_a_live_session_compares_few_people_but_reports_all(monkeypatch):
+    compared, join = [], cast_module.join
+
+    def counted(settled, *rest):
+        compared.append(len(settled))
+        return join(settled, *rest)
+
+    monkeypatch.setattr(cast_module, "join", counted)
+    # Silent twins cannot be told apart, so each of their tracks stays a person.
+    shots = [(start, start + 1, [0, 1]) for start in range(40)]
+    people, _ = run(shots, [], looks=[0, 0], live=True)
+    assert max(compared) == cast_module.LIVE_PEOPLE
+    assert [person.tracks for person in people.values()] == [[f"{n}@{start}"] for start in range(40) for n in (0, 1)]
 
 
 def test_given_turns_are_kept_and_find_their_faces():
